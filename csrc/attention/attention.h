@@ -1,0 +1,117 @@
+// Attention: o = dropout(softmax(logits)) v, over the keys that each query may see.
+//
+//   logit = cap(scale * q.k) - slope * |p - j| + mask,   cap(s) = softcap * tanh(s / softcap)
+//
+// Within a sequence, query row t has position p = t + (key tokens) - (query rows), and key j is
+// visible if it is in visible_keys(), the pattern holds its block, and a bool mask is true there.
+// A row that sees no key, or only logits of -inf, has o = 0, lse = -inf and no gradients.
+#pragma once
+
+#include "core/call.h"
+#include "core/sequences.h"
+
+BEGIN_C
+
+#define MAX_HEAD_SIZE 1024
+#define MAX_LENGTH (1 << 29)  // of TQ, TK and `tokens`, so that positions fit in an int
+#define UNBOUNDED (1 << 30)   // the checks turn a negative or larger window side into this
+
+typedef struct {
+  Tensor q, k, v;  // [B, TQ, HQ, K], [B, TK, H, K], [B, TK, H, V]
+  // Bool or floating, [B or 1, HQ or 1, TQ or 1, TK or 1]. Not with cu_q.
+  Tensor mask;
+  // Contiguous bool [HQ or 1, ceil(TQ / block), ceil(TK / block)]. Not with cu_q.
+  Tensor pattern;
+  Tensor slopes;      // fp32 [sequences or 1, HQ]
+  Tensor cu_q, cu_k;  // both or neither
+  Tensor seed;        // int64 [1], given exactly when dropout_p > 0
+  int64_t block;
+  int64_t left, right;  // keys on each side of the position; causal is right = 0
+  double scale;
+  double softcap;  // 0 for none
+  double dropout_p;
+
+  // With pool > 1, each key stands for `pool` tokens, and a query sees the complete keys up to its
+  // position. `tokens`, or cu_tokens when packed, counts the keys' tokens. No other masking
+  // applies.
+  int64_t pool, tokens;
+  Tensor cu_tokens;
+
+  Tensor o;    // [B, TQ, HQ, V]
+  Tensor lse;  // fp32 [B, TQ, HQ], natural log, any strides; forward may leave it out
+
+  // Backward only. `dout` is given; the others may be absent. The gradients are contiguous.
+  Tensor dout, dlse;
+  Tensor dq, dk, dv;
+  Tensor dmask;  // fp32 in the mask's shape, summed over its broadcast dimensions
+} AttentionParams;
+
+// attention.c: the checks and the choice of kernel. Every element of each output is written.
+Status attention_fwd(AttentionParams *p, const Call *call);
+Status attention_bwd(AttentionParams *p, const Call *call);
+
+// These get checked parameters in which q, k and v have elements and there is a sequence.
+Status attention_fwd_cpu(const AttentionParams *p);
+Status attention_bwd_cpu(const AttentionParams *p);
+Status attention_fwd_cuda(const AttentionParams *p, const Call *call);
+Status attention_bwd_cuda(const AttentionParams *p, const Call *call);
+
+// One batch entry or packed sequence.
+typedef struct {
+  int batch;
+  int q_start, q_length, k_start, k_length;
+  int shift;  // p = t + shift
+} Sequence;
+
+HOST_DEVICE int64_t attention_sequences(const AttentionParams *p) {
+  return given(&p->cu_q) ? sequence_count(&p->cu_q) : p->q.shape[0];
+}
+
+HOST_DEVICE Sequence attention_sequence(const AttentionParams *p, int64_t n) {
+  const Span q = sequence_span(&p->cu_q, n, p->q.shape[1]);
+  const Span k = sequence_span(&p->cu_k, n, p->k.shape[1]);
+  const int64_t tokens = p->pool > 1 ? sequence_span(&p->cu_tokens, n, p->tokens).length : k.length;
+  const Sequence s = {
+      given(&p->cu_q) ? 0 : (int)n, (int)q.start, (int)q.length, (int)k.start, (int)k.length,
+      (int)(tokens - q.length)};
+  return s;
+}
+
+typedef struct {
+  int begin, end;  // empty if end <= begin
+} Range;
+
+HOST_DEVICE Range clipped_range(int begin, int end, int length) {
+  const Range range = {begin > 0 ? begin : 0, end < length ? end : length};
+  return range;
+}
+
+HOST_DEVICE Range visible_keys(const AttentionParams *p, const Sequence *s, int row) {
+  const int position = row + s->shift;
+  if (p->pool > 1) return clipped_range(0, (position + 1) / (int)p->pool, s->k_length);
+  return clipped_range(position - (int)p->left, position + (int)p->right + 1, s->k_length);
+}
+
+// The query rows that see a key: the same relation, read the other way.
+HOST_DEVICE Range visible_queries(const AttentionParams *p, const Sequence *s, int key) {
+  if (p->pool > 1) {
+    const int last_token = (int)min64((key + 1) * p->pool - 1, UNBOUNDED);
+    return clipped_range(last_token - s->shift, s->q_length, s->q_length);
+  }
+  const int row = key - s->shift;
+  return clipped_range(row - (int)p->right, row + (int)p->left + 1, s->q_length);
+}
+
+// Dropout keeps an entry by a hash of its place, so every kernel sees the same mask.
+// `row` and `key` count from the start of q and k, not of the sequence.
+HOST_DEVICE bool dropout_keeps(const AttentionParams *p, int64_t batch, int64_t head, int64_t row,
+                               int64_t key) {
+  const uint64_t place =
+      (uint64_t)((batch * p->q.shape[2] + head) * p->q.shape[1] + row) * p->k.shape[1] + key;
+  uint64_t x = *(const uint64_t *)p->seed.data + place * 0x9e3779b97f4a7c15ULL;  // SplitMix64
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
+  return (float)(uint32_t)(x >> 40) * 0x1p-24F >= (float)p->dropout_p;
+}
+
+END_C

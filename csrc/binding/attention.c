@@ -1,0 +1,3 @@
+#include "binding/binding.h"
+
+PyMethodDef attention_methods[] = {{0}};

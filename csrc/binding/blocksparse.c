@@ -1,0 +1,3 @@
+#include "binding/binding.h"
+
+PyMethodDef blocksparse_methods[] = {{0}};

@@ -1,0 +1,3 @@
+#include "binding/binding.h"
+
+PyMethodDef conv_methods[] = {{0}};

@@ -1,0 +1,3 @@
+#include "binding/binding.h"
+
+PyMethodDef layout_methods[] = {{0}};

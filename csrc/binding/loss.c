@@ -1,0 +1,3 @@
+#include "binding/binding.h"
+
+PyMethodDef loss_methods[] = {{0}};

@@ -1,0 +1,3 @@
+#include "binding/binding.h"
+
+PyMethodDef matmul_methods[] = {{0}};

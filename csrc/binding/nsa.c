@@ -1,0 +1,3 @@
+#include "binding/binding.h"
+
+PyMethodDef nsa_methods[] = {{0}};

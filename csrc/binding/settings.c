@@ -1,0 +1,55 @@
+// The process-wide switches, and what this build contains.
+#include "binding/binding.h"
+
+#include <string.h>
+
+#include "cuda/device.h"
+
+#ifndef THINOPS_ARCHITECTURES
+#define THINOPS_ARCHITECTURES ""
+#define THINOPS_TOOLKIT ""
+#endif
+
+Settings settings = {.highest_path = PATH_SM90};
+
+static const char *const path_names[] = {"cpu", "sm80", "sm90"};
+
+// configure(path: str | None, check_values: bool)
+static PyObject *configure(PyObject *module, PyObject *args) {
+  const char *name;
+  int check_values;
+  (void)module;
+  if (!PyArg_ParseTuple(args, "zp", &name, &check_values)) return NULL;
+  const bool portable = name && strcmp(name, path_names[PATH_SM80]) == 0;
+  if (name && !portable && strcmp(name, path_names[PATH_SM90]) != 0) {
+    return PyErr_Format(PyExc_ValueError, "THINOPS_PATH must be sm80 or sm90, got '%s'", name);
+  }
+  settings.highest_path = portable ? PATH_SM80 : PATH_SM90;
+  settings.check_values = check_values;
+#ifdef THINOPS_EMULATOR
+  settings.emulate = name != NULL;
+#endif
+  Py_RETURN_NONE;
+}
+
+// build_info() -> (architectures, CUDA toolkit version), both empty without CUDA
+static PyObject *build_info(PyObject *module, PyObject *unused) {
+  (void)module, (void)unused;
+  return Py_BuildValue("ss", THINOPS_ARCHITECTURES, THINOPS_TOOLKIT);
+}
+
+// cuda_path(device: int) -> the path that tensors on that device take
+static PyObject *cuda_path(PyObject *module, PyObject *args) {
+  int device;
+  (void)module;
+  if (!PyArg_ParseTuple(args, "i", &device)) return NULL;
+  Call call = {0};
+  const Status status = ON_CUDA(cuda_describe(device, &call));
+  if (status != OK) return raise_status(status);
+  return PyUnicode_FromString(path_names[min64(call.path, settings.highest_path)]);
+}
+
+PyMethodDef settings_methods[] = {{"configure", configure, METH_VARARGS, NULL},
+                                  {"build_info", build_info, METH_NOARGS, NULL},
+                                  {"cuda_path", cuda_path, METH_VARARGS, NULL},
+                                  {0}};

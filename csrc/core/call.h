@@ -1,0 +1,42 @@
+// The context of one call: its path, its stream and its scratch memory.
+#pragma once
+
+#include "core/status.h"
+#include "core/tensor.h"
+
+BEGIN_C
+
+typedef enum { PATH_CPU, PATH_SM80, PATH_SM90 } Path;
+
+typedef struct Call {
+  Path path;
+  bool check_values;  // THINOPS_CHECK=1: inspect index tensors on CUDA too
+  int device;         // this and the next three are set on CUDA only
+  int multiprocessors;
+  int shared_bytes;  // the most shared memory that a block may have
+  void *stream;
+  Status (*allocate)(const struct Call *call, int64_t bytes, void **data);
+} Call;
+
+// Uninitialised memory from torch's allocator on the call's device, aligned to 64 bytes at least.
+// It lasts until the call returns, and for work queued on the call's stream by then.
+static inline Status scratch(const Call *call, int64_t bytes, void **data) {
+  return call->allocate(call, bytes, data);
+}
+
+// A scratch tensor whose rows start on 16-byte boundaries, padded if need be.
+Status scratch_tensor(const Call *call, Dtype dtype, int ndim, const int64_t *shape, Tensor *out);
+
+// A launcher's call, or an error in a build that leaves that launcher out.
+#ifdef THINOPS_CUDA
+#define ON_CUDA(launch) (launch)
+#else
+#define ON_CUDA(launch) fail(RUNTIME_FAILURE, "thinops was built without CUDA")
+#endif
+#ifdef THINOPS_SM90
+#define ON_SM90(launch) (launch)
+#else
+#define ON_SM90(launch) fail(RUNTIME_FAILURE, "thinops was built without its Hopper kernels")
+#endif
+
+END_C

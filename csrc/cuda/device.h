@@ -1,0 +1,27 @@
+// The CUDA runtime as the C host code sees it.
+#pragma once
+
+#include "core/call.h"
+
+BEGIN_C
+
+// Fills in the call's path and the device's properties.
+Status cuda_describe(int device, Call *call);
+// Also makes the device current, until cuda_leave(previous).
+Status cuda_enter(int device, Call *call, void **previous);
+void cuda_leave(void *previous);
+
+// Turns a cudaError_t into a Status whose message names the fix, where there is one.
+Status cuda_status(int error);
+// A function of the driver, which is not linked.
+Status cuda_driver_function(const char *name, void **function);
+
+Status cuda_zero(const Call *call, void *data, int64_t bytes);
+Status cuda_copy_to_host(const Call *call, void *to, const void *from, int64_t bytes);
+
+// Copies between floating tensors of one shape, with any strides and dtypes.
+Status cuda_copy(const Call *call, const Tensor *to, const Tensor *from);
+// Replaces `t` by a scratch copy unless lines_aligned(t, t->ndim - 1) holds already.
+Status cuda_align_rows(const Call *call, Tensor *t);
+
+END_C

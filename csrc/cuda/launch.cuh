@@ -1,0 +1,43 @@
+// Kernel launches. Every kernel takes one parameter struct by value.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "cuda/device.h"
+#include "cuda/grid.h"
+
+// launch<kernel<T>>(call, {blocks, threads, shared_bytes}, params). An empty grid does nothing.
+template <auto kernel, typename Params>
+static Status launch(const Call *call, Grid grid, const Params &params) {
+  if (grid.blocks == 0) return OK;
+  REQUIRE(grid.blocks <= INT32_MAX, "the problem is too large: it needs %lld blocks of threads",
+          (long long)grid.blocks);
+  static uint64_t unlocked;  // a bit per device on which this kernel may use all shared memory
+  const uint64_t device = 1ULL << call->device;
+  if (grid.shared_bytes > 32 * 1024 && !(__atomic_load_n(&unlocked, __ATOMIC_ACQUIRE) & device)) {
+    cudaFuncAttributes attributes;
+    TRY(cuda_status(cudaFuncGetAttributes(&attributes, (const void *)kernel)));
+    TRY(cuda_status(cudaFuncSetAttribute((const void *)kernel,
+                                         cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                         call->shared_bytes - (int)attributes.sharedSizeBytes)));
+    __atomic_fetch_or(&unlocked, device, __ATOMIC_RELEASE);
+  }
+
+  cudaLaunchAttribute options[2];
+  cudaLaunchConfig_t config = {dim3((unsigned)grid.blocks),
+                               dim3(grid.threads),
+                               (size_t)grid.shared_bytes,
+                               (cudaStream_t)call->stream,
+                               options,
+                               0};
+  if (grid.cluster > 1) {
+    options[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    options[config.numAttrs++].val.clusterDim = {(unsigned)grid.cluster, 1, 1};
+  }
+  if (grid.overlap && call->path == PATH_SM90) {
+    options[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    options[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  void *arguments[] = {(void *)&params};
+  return cuda_status(cudaLaunchKernelExC(&config, (const void *)kernel, arguments));
+}

@@ -1,0 +1,44 @@
+#include "cuda/tensor_map.h"
+
+#include <cuda.h>
+
+#include "cuda/device.h"
+
+bool can_map(const Tensor *t) {
+  if (t->ndim != 4 || element_count(t) == 0 || !lines_aligned(t, 3)) return false;
+  for (int d = 0; d < 4; d++) {
+    if (t->shape[d] > INT32_MAX || t->stride[d] * dtype_size(t->dtype) >= 1LL << 40) return false;
+  }
+  return true;
+}
+
+Status make_tensor_map(TensorMap *map, const Tensor *t, const int box[4], int swizzle) {
+  static void *cached;
+  void *encode = __atomic_load_n(&cached, __ATOMIC_RELAXED);
+  if (!encode) {
+    TRY(cuda_driver_function("cuTensorMapEncodeTiled", &encode));
+    __atomic_store_n(&cached, encode, __ATOMIC_RELAXED);
+  }
+  cuuint64_t sizes[4], strides[4];
+  cuuint32_t extents[4], steps[4] = {1, 1, 1, 1};
+  for (int d = 0; d < 4; d++) {
+    sizes[3 - d] = t->shape[d];
+    strides[3 - d] = t->shape[d] == 1 ? 16 : t->stride[d] * dtype_size(t->dtype);
+    extents[3 - d] = box[d];
+  }
+  const CUtensorMapDataType type = t->dtype == F32   ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
+                                   : t->dtype == F16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
+                                                     : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  const CUtensorMapSwizzle mode = swizzle == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                  : swizzle == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                  : swizzle == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                                  : CU_TENSOR_MAP_SWIZZLE_NONE;
+  const CUresult result = ((decltype(&cuTensorMapEncodeTiled))encode)(
+      (CUtensorMap *)map, type, 4, t->data, sizes, strides + 1, extents, steps,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, mode, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS
+             ? OK
+             : fail(RUNTIME_FAILURE, "the driver refused a tensor map of %s (error %d)", t->name,
+                    result);
+}

@@ -1,0 +1,32 @@
+// The element types of kernels.
+#pragma once
+
+#include <cuda_runtime.h>
+#include <math.h>
+
+#include "core/tensor.h"
+
+struct f16 {
+  uint16_t bits;
+};
+struct bf16 {
+  uint16_t bits;
+};
+
+template <typename T>
+constexpr bool is_f16 = false;
+template <>
+inline constexpr bool is_f16<f16> = true;
+template <typename T>
+constexpr bool is_f32 = sizeof(T) == 4;
+
+// Evaluates the expression with T as the element type that `dtype` names.
+#define WITH_HALF_TYPE(dtype, ...) \
+  ((dtype) == F16 ? [&] { using T = f16; return __VA_ARGS__; }() \
+                  : [&] { using T = bf16; return __VA_ARGS__; }())
+#define WITH_FLOAT_TYPE(dtype, ...) \
+  ((dtype) == F32 ? [&] { using T = float; return __VA_ARGS__; }() : WITH_HALF_TYPE(dtype, __VA_ARGS__))
+
+constexpr unsigned ALL_LANES = 0xffffffffU;
+constexpr float LOG2_E = 1.4426950408889634F;
+constexpr float LN_2 = 0.6931471805599453F;

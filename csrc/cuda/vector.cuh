@@ -1,0 +1,70 @@
+// Elements and 16-byte vectors of them, widened to fp32 and narrowed again.
+#pragma once
+
+#include "cuda/ptx/math.cuh"
+
+template <typename T>
+constexpr int VECTOR_LENGTH = 16 / sizeof(T);
+
+template <typename T>
+DEVICE float to_float(T x) {
+  if constexpr (is_f32<T>) {
+    return x;
+  } else {
+    return unpack_pair<T>(x.bits).x;
+  }
+}
+
+template <typename T>
+DEVICE T from_float(float x) {
+  if constexpr (is_f32<T>) {
+    return x;
+  } else {
+    return T{(uint16_t)pack_pair<T>(x, 0.0F)};
+  }
+}
+
+// `out` and `in` hold VECTOR_LENGTH<T> floats.
+template <typename T>
+DEVICE void unpack_vector(uint4 vector, float *out) {
+  const uint32_t words[4] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    if constexpr (is_f32<T>) {
+      out[i] = __uint_as_float(words[i]);
+    } else {
+      const float2 pair = unpack_pair<T>(words[i]);
+      out[2 * i] = pair.x, out[2 * i + 1] = pair.y;
+    }
+  }
+}
+
+template <typename T>
+DEVICE uint4 pack_vector(const float *in) {
+  uint32_t words[4];
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    if constexpr (is_f32<T>) {
+      words[i] = __float_as_uint(in[i]);
+    } else {
+      words[i] = pack_pair<T>(in[2 * i], in[2 * i + 1]);
+    }
+  }
+  return make_uint4(words[0], words[1], words[2], words[3]);
+}
+
+// One element of a floating tensor whose dtype is known only at run time.
+DEVICE float load_float(const Tensor *t, int64_t offset) {
+  if (t->dtype == F32) return ((const float *)t->data)[offset];
+  const uint16_t bits = ((const uint16_t *)t->data)[offset];
+  return t->dtype == F16 ? to_float(f16{bits}) : to_float(bf16{bits});
+}
+
+DEVICE void store_float(const Tensor *t, int64_t offset, float x) {
+  if (t->dtype == F32) {
+    ((float *)t->data)[offset] = x;
+  } else {
+    ((uint16_t *)t->data)[offset] =
+        t->dtype == F16 ? from_float<f16>(x).bits : from_float<bf16>(x).bits;
+  }
+}

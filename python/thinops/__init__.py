@@ -1,0 +1,23 @@
+"""C and CUDA kernels for training long-context language models in PyTorch."""
+
+from thinops import blocksparse, compat, nn, nsa
+from thinops._version import __version__
+from thinops.nsa._parallel import parallel_nsa
+from thinops.ops.attention import attention
+from thinops.ops.conv import causal_conv1d, causal_conv1d_update
+from thinops.ops.cross_entropy import cross_entropy
+from thinops.ops.linear_cross_entropy import linear_cross_entropy
+
+__all__ = [
+    "__version__",
+    "attention",
+    "blocksparse",
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "compat",
+    "cross_entropy",
+    "linear_cross_entropy",
+    "nn",
+    "nsa",
+    "parallel_nsa",
+]

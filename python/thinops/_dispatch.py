@@ -1,0 +1,155 @@
+"""The one place that knows autograd, autocast and torch.library.
+
+A call to an `Op` takes the cheapest route that is right: the registered op when something traces or
+intercepts it, an autograd.Function when a gradient is needed, and otherwise its launcher directly.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+Gradients = tuple[Tensor | None, ...]
+MaybeTensor = TypeVar("MaybeTensor", bound=Tensor | None)
+
+_library = torch.library.Library("thinops", "DEF")
+
+# These are private to torch. If one goes away, every call takes the registered op.
+_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
+_in_functorch = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
+_in_jit_trace = getattr(torch._C, "_is_tracing", lambda: True)
+
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_SCALARS = frozenset({type(None), bool, int, float, str})
+
+
+class Op:
+    """A launcher, registered as `torch.ops.thinops.<name>`.
+
+    `run(*args)` allocates the outputs and launches; `fake(*args)` only allocates them, with the same
+    strides. Arguments are positional. A `Tensor(a!)` in the schema has its version bumped.
+    """
+
+    def __init__(self, schema: str, *, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+        self.name = _library.define(schema)
+        self.registered = getattr(torch.ops.thinops, self.name).default
+        written = [i for i, a in enumerate(self.registered._schema.arguments) if a.is_write]
+        self._run = _bumping_versions(run, written) if written else run
+        self._with_autograd: Callable[..., Any] = self._run
+        _library.impl(self.name, self._run, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.registered, fake, lib=_library)
+
+    def differentiate(
+        self,
+        save: Callable[[Any, tuple[Any, ...], Any], None],
+        backward: Callable[..., Gradients],
+    ) -> None:
+        """Adds the derivative.
+
+        `save(ctx, inputs, output)` is torch's `setup_context`. `backward(ctx, saved, *grads)` gets
+        the saved tensors and a gradient per output, None for an unused one, and returns gradients
+        for the leading inputs.
+        """
+
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            ctx.set_materialize_grads(False)
+            save(ctx, inputs, output)
+
+        def forward(ctx: Any, *args: Any) -> Any:
+            output = self._launch(args)
+            setup_context(ctx, args, output)
+            return output
+
+        def first_derivative(ctx: Any, *grads: Tensor | None) -> Gradients:
+            results: Gradients = ()
+            if any(grad is not None for grad in grads):
+                results = _once(backward, ctx, grads)
+            return results + (None,) * (len(ctx.needs_input_grad) - len(results))
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(first_derivative)}
+        function: Any = type(self.name, (torch.autograd.Function,), methods)
+        self._with_autograd = function.apply
+        torch.library.register_autograd(
+            self.registered, first_derivative, setup_context=setup_context, lib=_library
+        )
+
+    def __call__(self, *args: Any) -> Any:
+        if torch.compiler.is_compiling() or _dispatch_modes() or _in_functorch() or _in_jit_trace():
+            return self.registered(*args)
+        wants_grad = False
+        for arg in args:
+            kind = type(arg)
+            if kind in _SCALARS:
+                continue
+            if kind in _PLAIN_TENSORS and not arg.is_meta:
+                wants_grad = wants_grad or arg.requires_grad
+            elif isinstance(arg, Tensor):
+                return self.registered(*args)
+        # The Function also refuses forward-mode tangents, which the launcher would drop.
+        if (wants_grad and torch.is_grad_enabled()) or getattr(
+            forward_ad, "_current_level", 0
+        ) >= 0:
+            return self._with_autograd(*args)
+        return self._launch(args)
+
+    def _launch(self, args: tuple[Any, ...]) -> Any:
+        try:
+            return self._run(*args)
+        except ValueError:
+            if not any(isinstance(arg, Tensor) and arg.is_neg() for arg in args):
+                raise
+        with torch.no_grad():  # torch's dispatcher resolves lazy negation
+            return self.registered(*args)
+
+
+def _bumping_versions(run: Callable[..., Any], written: list[int]) -> Callable[..., Any]:
+    def run_and_bump(*args: Any) -> Any:
+        output = run(*args)
+        torch.autograd.graph.increment_version([args[i] for i in written if args[i] is not None])
+        return output
+
+    return run_and_bump
+
+
+class _RefuseSecondDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise RuntimeError("thinops operations have no second derivative")
+
+
+def _once(backward: Callable[..., Gradients], ctx: Any, grads: Gradients) -> Gradients:
+    """Runs `backward`. Under create_graph, differentiating its results raises.
+
+    torch's once_differentiable looks at the incoming gradients alone, and so misses the dependence
+    on the inputs.
+    """
+    saved = ctx.saved_tensors
+    if not torch.is_grad_enabled():
+        return backward(ctx, saved, *grads)
+    with torch.no_grad():
+        results = backward(ctx, saved, *grads)
+    refuse = _RefuseSecondDerivative.apply
+    return tuple(
+        None if result is None else refuse(result.detach().requires_grad_(), *saved, *grads)
+        for result in results
+    )
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast gives products on x's device, or None when it is off."""
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def autocast(x: MaybeTensor, dtype: torch.dtype | None) -> MaybeTensor:
+    """Casts as autocast does: floating tensors other than float64, and only if `dtype` is set."""
+    if dtype is None or not isinstance(x, Tensor):
+        return x
+    eligible = x.is_floating_point() and x.dtype != torch.float64
+    return x.to(dtype) if eligible else x  # type: ignore[return-value]

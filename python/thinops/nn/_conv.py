@@ -1,0 +1,2 @@
+def ShortConvolution(*args: object) -> None:
+    raise NotImplementedError

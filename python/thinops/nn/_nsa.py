@@ -1,0 +1,2 @@
+def NativeSparseAttention(*args: object) -> None:
+    raise NotImplementedError

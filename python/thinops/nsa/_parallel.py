@@ -1,0 +1,2 @@
+def parallel_nsa(*args: object) -> None:
+    raise NotImplementedError

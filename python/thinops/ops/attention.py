@@ -1,0 +1,2 @@
+def attention(*args: object) -> None:
+    raise NotImplementedError

@@ -1,0 +1,2 @@
+def cross_entropy(*args: object) -> None:
+    raise NotImplementedError

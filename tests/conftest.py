@@ -1,0 +1,96 @@
+"""Runs one test body on every path.
+
+A test that takes `device` runs on the cpu, sm80 and sm90 paths. The last two need a GPU, or
+--emulate, which runs the CUDA kernels on CPU tensors (see emulator/README.md).
+"""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+
+from tests import emulator
+
+hypothesis.settings.register_profile(
+    "thinops",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("thinops")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail where there is no GPU")
+    parser.addoption("--emulate", action="store_true", help="run CUDA kernels in the emulator")
+
+
+def pytest_configure(config):
+    if config.getoption("--emulate"):
+        emulator.load(rebuild="PYTEST_XDIST_WORKER" not in os.environ)
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(2)
+
+
+def need_gpu(config):
+    if torch.cuda.is_available() and not config.getoption("--emulate"):
+        return
+    if config.getoption("--require-gpu"):
+        pytest.fail("no CUDA device")
+    pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _prepare(request):
+    if request.node.get_closest_marker("gpu"):
+        need_gpu(request.config)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "sm80", "sm90"])
+def path(request):
+    """The name of the path under test, which is forced for the test's duration."""
+    from thinops._extension import C
+
+    name = request.param
+    C.configure(None, False)
+    if name != "cpu" and request.config.getoption("--emulate"):
+        if request.node.get_closest_marker("large"):
+            pytest.skip("too big for the emulator")
+    elif name != "cpu":
+        need_gpu(request.config)
+        if name == "sm90" and C.cuda_path(0) != name:
+            pytest.skip("no Hopper GPU")
+    C.configure(None if name == "cpu" else name, False)
+    yield name
+    C.configure(None, False)
+
+
+@pytest.fixture
+def device(path, request):
+    return torch.device("cpu" if path == "cpu" or request.config.getoption("--emulate") else "cuda")
+
+
+@pytest.fixture(params=[torch.float16, torch.bfloat16, torch.float32], ids=["fp16", "bf16", "fp32"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def value_checks(path):
+    """THINOPS_CHECK=1 for the test's duration."""
+    from thinops._extension import C
+
+    C.configure(None if path == "cpu" else path, True)
+
+
+@pytest.fixture
+def deterministic():
+    """torch's deterministic mode, which also fills new tensors with NaN."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

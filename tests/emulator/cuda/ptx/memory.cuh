@@ -1,0 +1,31 @@
+// Stands in for csrc/cuda/ptx/memory.cuh.
+#pragma once
+
+#include "cuda/types.cuh"
+
+DEVICE char *dynamic_shared() { return emulator::shared_base(); }
+DEVICE uint32_t shared_address(const void *pointer) {
+  return (const char *)pointer - dynamic_shared();
+}
+DEVICE uint4 load_shared(uint32_t address) {
+  return *(uint4 *)emulator::shared_pointer(address, 16, 16);
+}
+DEVICE void store_shared(uint32_t address, uint4 v) {
+  *(uint4 *)emulator::shared_pointer(address, 16, 16) = v;
+}
+DEVICE void copy_async(uint32_t to, const void *from, int bytes = 16) {
+  emulator::copy_async(to, from, bytes);
+}
+DEVICE void copy_async_commit() { emulator::commit(emulator::COPIES); }
+
+template <int PENDING>
+DEVICE void copy_async_wait() {
+  emulator::finish(emulator::COPIES, PENDING);
+}
+
+DEVICE void prefetch_l2(const void *) {}
+DEVICE void atomic_add_pair(float *to, float first, float second) {
+  ((float2 *)to)->x += first, to[1] += second;
+}
+DEVICE void await_previous_kernel() {}
+DEVICE void release_next_kernel() {}

@@ -1,0 +1,1 @@
+"""Build tooling, shared by setup.py and the tests' emulator."""
