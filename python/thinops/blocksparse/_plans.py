@@ -1,0 +1,86 @@
+"""What is derived from a layout, made once and kept on each device that asks for it.
+
+A registered op cannot take a Layout, so ops take the key of its contents and look the rest up here.
+"""
+
+import hashlib
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Pattern = NDArray[np.bool_]
+Planner = Callable[[Pattern, int], tuple[NDArray[Any], ...]]
+
+_alive: weakref.WeakValueDictionary[str, "Plans"] = weakref.WeakValueDictionary()
+_kept: set["Plans"] = set()
+
+
+class Plans:
+    """Shared by all layouts with the same pattern and block size."""
+
+    def __init__(self, key: str, pattern: Pattern, block: int) -> None:
+        self.key = key
+        self.pattern = pattern
+        self.block = block
+        self.nnz = int(np.count_nonzero(pattern))
+        self._arrays: dict[Planner, tuple[NDArray[Any], ...]] = {}
+        self._tensors: dict[tuple[Planner, torch.device], tuple[Tensor, ...]] = {}
+
+    def on(self, device: torch.device, planner: Planner) -> tuple[Tensor, ...]:
+        """The arrays of `planner(pattern, block)`, as tensors on `device`."""
+        capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if capturing:
+            self.keep_forever()
+        tensors = self._tensors.get((planner, device))
+        if tensors is not None:
+            return tensors
+        if device.type == "cuda" and device.index is None:
+            return self.on(torch.device("cuda", torch.cuda.current_device()), planner)
+        if capturing:
+            raise RuntimeError(
+                f"this layout has not been used on {device} yet, and cannot be copied there while "
+                "a CUDA graph is captured; run the step once before capturing it"
+            )
+        if planner not in self._arrays:
+            self._arrays[planner] = planner(self.pattern, self.block)
+        return self._tensors.setdefault((planner, device), _upload(self._arrays[planner], device))
+
+    def keep_forever(self) -> None:
+        """For graphs, traced or captured, which outlive the Layout without telling us."""
+        _kept.add(self)
+
+
+def _upload(arrays: tuple[NDArray[Any], ...], device: torch.device) -> tuple[Tensor, ...]:
+    # The tensors outlast this call, so they must escape the caller's tracing and inference modes
+    # and the memory pool of its CUDA graphs. All of those belong to a thread.
+    with ThreadPoolExecutor(1) as pool:
+        return tuple(pool.map(lambda array: torch.from_numpy(array).to(device), arrays))
+
+
+def plans_for(pattern: Pattern, block: int) -> Plans:
+    """Takes ownership of `pattern`, a contiguous [H, R, C] array."""
+    digest = hashlib.sha256(np.packbits(pattern).tobytes()).hexdigest()[:32]
+    key = "x".join(map(str, (*pattern.shape, block, digest)))
+    return _alive.setdefault(key, Plans(key, pattern, block))
+
+
+def lookup(key: str) -> Plans:
+    try:
+        return _alive[key]
+    except KeyError:
+        raise ValueError(
+            f"no Layout in this process has the key {key!r}; make the Layout before running a "
+            "graph that was exported with it"
+        ) from None
+
+
+def lookup_for_tracing(key: str) -> Plans:
+    plans = lookup(key)
+    plans.keep_forever()
+    return plans
