@@ -1,0 +1,1 @@
+"""Benchmarks of each family of operations: `python -m benchmarks --help`."""
