@@ -1,3 +1,20 @@
+#include "attention/attention.h"
+
 #include "binding/binding.h"
 
-PyMethodDef attention_methods[] = {{0}};
+typedef AttentionParams P;
+
+#define INPUTS                                                                               \
+  FIELD(P, q), FIELD(P, k), FIELD(P, v), OPTIONAL(P, mask),                                  \
+      NAMED_FIELD(P, pattern, "layout", true), NAMED_FIELD(P, slopes, "alibi_slopes", true), \
+      NAMED_FIELD(P, cu_q, "cu_seqlens", true),                                              \
+      NAMED_FIELD(P, cu_k, "cu_seqlens of the keys", true), OPTIONAL(P, cu_tokens),          \
+      OPTIONAL(P, seed), FIELD(P, block), NAMED_FIELD(P, left, "window[0]", false),          \
+      NAMED_FIELD(P, right, "window[1]", false), FIELD(P, scale), FIELD(P, softcap),         \
+      FIELD(P, dropout_p), FIELD(P, pool), FIELD(P, tokens)
+
+ENTRY_POINT(attention_fwd, P, INPUTS, FIELD(P, o), OPTIONAL(P, lse))
+ENTRY_POINT(attention_bwd, P, INPUTS, FIELD(P, o), FIELD(P, lse), FIELD(P, dout), OPTIONAL(P, dlse),
+            OPTIONAL(P, dq), OPTIONAL(P, dk), OPTIONAL(P, dv), OPTIONAL(P, dmask))
+
+PyMethodDef attention_methods[] = {METHOD(attention_fwd), METHOD(attention_bwd), {0}};

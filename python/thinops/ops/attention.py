@@ -1,2 +1,230 @@
-def attention(*args: object) -> None:
-    raise NotImplementedError
+"""Attention, with every kind of masking in one function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinops._checks import check_tensor
+from thinops._dispatch import Gradients, Op, autocast, autocast_dtype
+from thinops._extension import C
+from thinops.blocksparse import Layout
+
+Window = tuple[int | None, int | None]
+Offsets = Tensor | tuple[Tensor, Tensor]
+
+# What the forward and the backward both start with, in the order of csrc/binding/attention.c.
+_INPUTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? pattern, Tensor? slopes, Tensor? cu_q, "
+    "Tensor? cu_k, Tensor? cu_tokens, Tensor? seed, int block, SymInt left, SymInt right, "
+    "float scale, float softcap, float dropout_p, SymInt pool, SymInt tokens"
+)
+_TENSOR_INPUTS = 10
+_UNBOUNDED = -1
+
+
+def _new_outputs(*args: Any) -> tuple[Tensor, Tensor | None]:
+    q, v, with_lse = args[0], args[2], args[-1]
+    batch, rows, heads, _ = q.shape
+    o = q.new_empty((batch, rows, heads, v.shape[3]))
+    if not with_lse:
+        return o, None
+    strides = (heads * rows, 1, rows)  # kernels read one head's rows at a time
+    return o, q.new_empty_strided((batch, rows, heads), strides, dtype=torch.float32)
+
+
+def _run_forward(*args: Any) -> tuple[Tensor, Tensor | None]:
+    outputs = _new_outputs(*args)
+    C.attention_fwd(*args[:-1], *outputs)
+    return outputs
+
+
+def _new_gradients(*args: Any) -> Gradients:
+    dtypes = (None, None, None, torch.float32)
+    return tuple(
+        x.new_empty(x.shape, dtype=dtype) if wanted else None
+        for x, dtype, wanted in zip(args[:4], dtypes, args[-4:], strict=True)
+    )
+
+
+def _run_backward(*args: Any) -> Gradients:
+    gradients = _new_gradients(*args)
+    C.attention_bwd(*args[:-4], *gradients)
+    return gradients
+
+
+_forward = Op(
+    f"attention({_INPUTS}, bool with_lse) -> (Tensor, Tensor?)", run=_run_forward, fake=_new_outputs
+)
+_backward = Op(
+    f"attention_backward({_INPUTS}, Tensor o, Tensor lse, Tensor dout, Tensor? dlse, bool with_dq, "
+    "bool with_dk, bool with_dv, bool with_dmask) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    run=_run_backward,
+    fake=_new_gradients,
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
+    ctx.save_for_backward(*inputs[:_TENSOR_INPUTS], *output)
+    ctx.numbers = inputs[_TENSOR_INPUTS:-1]
+
+
+def _differentiate(
+    ctx: Any, saved: tuple[Any, ...], dout: Tensor | None, dlse: Tensor | None
+) -> Gradients:
+    *tensors, o, lse = saved
+    inputs = (*tensors, *ctx.numbers)
+    if lse is None:  # the call was traced with inputs that needed no gradient
+        _, lse = _forward(*inputs, True)
+    if dout is None:
+        dout = o.new_zeros(()).expand_as(o)
+    dq, dk, dv, dmask = _backward(*inputs, o, lse, dout, dlse, *ctx.needs_input_grad[:4])
+    return dq, dk, dv, None if dmask is None else dmask.to(tensors[3].dtype)
+
+
+_forward.differentiate(_save, _differentiate)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    cu_seqlens: Offsets | None,
+    return_lse: bool,
+    left: int = _UNBOUNDED,
+    right: int = 0,
+    mask: Tensor | None = None,
+    layout: Layout | None = None,
+    slopes: Tensor | None = None,
+    softcap: float = 0.0,
+    dropout_p: float = 0.0,
+    pooling: tuple[int, int, Tensor | None] = (1, 0, None),
+) -> Any:
+    check_tensor("q", q, "B", "TQ", "HQ", "K")
+    check_tensor("k", k, "B", "TK", "H", "K")
+    check_tensor("v", v, "B", "TK", "H", "V")
+    if (dtype := autocast_dtype(q)) is not None:
+        q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
+    if scale is None:
+        scale = (q.shape[3] or 1) ** -0.5
+    cu_q, cu_k = (None, None) if cu_seqlens is None else _offsets(cu_seqlens)
+    pattern, block = (None, 0) if layout is None else (layout._pattern_on(q.device), layout.block)
+    seed = torch.randint(2**63 - 1, (1,), device=q.device) if dropout_p else None
+    pool, tokens, cu_tokens = pooling
+    with_lse = bool(return_lse) or (
+        torch.is_grad_enabled()
+        and (
+            q.requires_grad
+            or k.requires_grad
+            or v.requires_grad
+            or (mask is not None and mask.requires_grad)
+        )
+    )
+    outputs = _forward(
+        q, k, v, mask, pattern, slopes, cu_q, cu_k, cu_tokens, seed,
+        block, left, right, scale, softcap, dropout_p, pool, tokens, with_lse,
+    )  # fmt: skip
+    return outputs if return_lse else outputs[0]
+
+
+def _offsets(cu_seqlens: Offsets) -> tuple[Tensor, Tensor]:
+    pair = cu_seqlens if isinstance(cu_seqlens, tuple | list) else (cu_seqlens, cu_seqlens)
+    if len(pair) != 2:
+        raise ValueError(f"cu_seqlens must be a tensor or a pair of them, got {len(pair)} items")
+    for offsets in pair:
+        check_tensor("cu_seqlens", offsets, "N + 1")
+    return pair
+
+
+def _window_sides(window: Window) -> list[int]:
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window must be a pair (left, right), got {window!r}")
+    for side in window:
+        if side is not None and not hasattr(type(side), "__index__"):
+            raise TypeError(f"window must hold integers or None, got {window!r}")
+        if side is not None and side < 0:
+            raise ValueError(f"window must not be negative (None is unbounded), got {window!r}")
+    return [_UNBOUNDED if side is None else side for side in window]
+
+
+def _check_constant(name: str, x: object) -> None:
+    if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError(f"attention has no gradient for {name}; pass {name}.detach()")
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    mask: Tensor | None = None,
+    layout: Layout | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
+    cu_seqlens: Offsets | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """softmax(scale * q k^T) v, over the keys that every given restriction allows.
+
+    Query row t has position p = t + TK - TQ, so the last query lines up with the last key.
+    A row that sees no key gives 0 and has no gradients.
+
+    Args:
+        q: [B, TQ, HQ, K], in float16, bfloat16 or float32, with any strides.
+        k: [B, TK, H, K]. H divides HQ, and query head h uses head h // (HQ / H).
+        v: [B, TK, H, V]. K and V are from 1 to 1024.
+        causal: hides the keys after p.
+        window: (left, right) keeps keys p - left to p + right. None leaves a side unbounded.
+        mask: broadcasts to [B, HQ, TQ, TK]. Bool (True attends), or added to the logits.
+        layout: the blocks of scores to keep, for all query heads or for each.
+        scale: defaults to K ** -0.5.
+        softcap: maps a scaled score s to softcap * tanh(s / softcap).
+        alibi_slopes: float32 [HQ] or [sequences, HQ]. Adds -slope * |p - j| for key j.
+        dropout_p: the share of weights to drop, drawn from torch's generator.
+        cu_seqlens: the [N + 1] offsets of packed sequences, or a (query, key) pair. Needs B = 1.
+        return_lse: also returns the float32 [B, TQ, HQ] log-sum-exp, which is differentiable.
+
+    Returns:
+        o, [B, TQ, HQ, V], or (o, lse).
+    """
+    left, right = (_UNBOUNDED, _UNBOUNDED) if window is None else _window_sides(window)
+    if mask is not None:
+        check_tensor("mask", mask)
+    if layout is not None and not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a thinops.blocksparse.Layout, got {type(layout).__name__}")
+    if alibi_slopes is not None:
+        check_tensor("alibi_slopes", alibi_slopes)
+        _check_constant("alibi_slopes", alibi_slopes)
+    if scale is not None:
+        _check_constant("scale", scale)
+    if softcap is not None:
+        _check_constant("softcap", softcap)
+    return _attend(
+        q, k, v, scale, cu_seqlens, return_lse, left, 0 if causal else right,
+        mask, layout, alibi_slopes, 0.0 if softcap is None else softcap, dropout_p,
+    )  # fmt: skip
+
+
+def pooled_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pool: int,
+    tokens: int,
+    *,
+    scale: float | None = None,
+    cu_seqlens: Offsets | None = None,
+    cu_tokens: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Causal attention to keys that each stand for `pool` tokens; a row sees complete ones only.
+
+    `tokens` is the keys' length before pooling. When packed, `cu_seqlens` holds the offsets of the
+    queries and of the pooled keys, and `cu_tokens` those of the keys before pooling.
+    """
+    return _attend(q, k, v, scale, cu_seqlens, return_lse, pooling=(pool, tokens, cu_tokens))

@@ -1,0 +1,175 @@
+#include "attention/attention.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "attention/cpu.h"
+#include "core/check.h"
+#include "cuda/fill.h"
+
+static Status check_size(const char *what, int64_t size, int64_t least, int64_t most) {
+  REQUIRE(size >= least && size <= most, "%s must be from %" PRId64 " to %" PRId64 ", got %" PRId64,
+          what, least, most, size);
+  return OK;
+}
+
+static Status check_operands(const AttentionParams *p) {
+  const int64_t *q = p->q.shape, *k = p->k.shape;
+  TRY(check_dtype(&p->q, FLOAT_DTYPES));
+  TRY(check_same_dtype(&p->k, &p->q));
+  TRY(check_same_dtype(&p->v, &p->q));
+  TRY(CHECK_SHAPE(&p->q, "[B, TQ, HQ, K]", ANY_SIZE, ANY_SIZE, ANY_SIZE, ANY_SIZE));
+  TRY(CHECK_SHAPE(&p->k, "[B, TK, H, K]", q[0], ANY_SIZE, ANY_SIZE, q[3]));
+  TRY(CHECK_SHAPE(&p->v, "[B, TK, H, V]", q[0], k[1], k[2], ANY_SIZE));
+  REQUIRE(k[2] > 0 ? q[2] % k[2] == 0 : q[2] == 0,
+          "the heads of q must be a multiple of the heads of k, got %" PRId64 " and %" PRId64, q[2],
+          k[2]);
+  TRY(check_size("the head size of q and k", q[3], 1, MAX_HEAD_SIZE));
+  TRY(check_size("the head size of v", p->v.shape[3], 1, MAX_HEAD_SIZE));
+  TRY(check_size("the batch size of q", q[0], 0, MAX_LENGTH));
+  TRY(check_size("the number of heads of q", q[2], 0, MAX_LENGTH));
+  TRY(check_size("the length of q", q[1], 0, MAX_LENGTH));
+  return check_size("the length of k", k[1], 0, MAX_LENGTH);
+}
+
+static Status check_numbers(AttentionParams *p) {
+  REQUIRE(isfinite((float)p->scale), "scale must be finite in float32, got %g", p->scale);
+  REQUIRE(p->softcap == 0 || (p->softcap > 0 && isnormal((float)p->softcap)),
+          "softcap must be positive and finite in float32, got %g", p->softcap);
+  REQUIRE(p->dropout_p >= 0 && (float)p->dropout_p < 1,
+          "dropout_p must be at least 0 and less than 1, got %g", p->dropout_p);
+  REQUIRE(given(&p->seed) == (p->dropout_p > 0), "seed must be given exactly when dropout_p > 0");
+  TRY(check_dtype(&p->seed, DTYPE_BIT(I64)));
+  TRY(CHECK_SHAPE(&p->seed, "[1]", 1));
+  if (p->left < 0 || p->left > UNBOUNDED) p->left = UNBOUNDED;
+  if (p->right < 0 || p->right > UNBOUNDED) p->right = UNBOUNDED;
+  return OK;
+}
+
+static Status check_packing(const AttentionParams *p, const Call *call) {
+  REQUIRE(given(&p->cu_q) == given(&p->cu_k),
+          "cu_seqlens must be given for both the queries and the keys");
+  if (!given(&p->cu_q)) return OK;
+  if (given(&p->mask) || given(&p->pattern)) {
+    return fail(NOT_BUILT, "cu_seqlens cannot be combined with a mask or a layout");
+  }
+  TRY(check_offsets(call, &p->cu_q, p->q.shape[0], p->q.shape[1]));
+  TRY(CHECK_SHAPE(&p->cu_k, "[N + 1]", p->cu_q.shape[0]));
+  TRY(check_offsets(call, &p->cu_k, p->k.shape[0], p->k.shape[1]));
+  return check_size("the number of sequences in cu_seqlens", sequence_count(&p->cu_q), 0,
+                    MAX_LENGTH);
+}
+
+static Status check_pooling(const AttentionParams *p, const Call *call) {
+  TRY(check_size("pool", p->pool, 1, MAX_LENGTH));
+  TRY(check_size("tokens", p->tokens, 0, MAX_LENGTH));
+  if (p->pool == 1) return OK;
+  REQUIRE(!given(&p->mask) && !given(&p->pattern) && !given(&p->slopes),
+          "pooled keys cannot be combined with a mask, a layout or alibi_slopes");
+  REQUIRE(given(&p->cu_tokens) == given(&p->cu_q),
+          "pooled keys need cu_tokens exactly when cu_seqlens is given");
+  TRY(CHECK_SHAPE(&p->cu_tokens, "[N + 1]", p->cu_q.shape[0]));
+  return check_offsets(call, &p->cu_tokens, p->k.shape[0], p->tokens);
+}
+
+// Checks that `t` broadcasts to `sizes`, and gives it `ndim` dimensions. Those of size 1 get stride
+// 0, the last too, so that kernels can index it as if it had the full shape.
+static Status broadcast(Tensor *t, const char *axes, int ndim, const int64_t *sizes) {
+  if (!given(t)) return OK;
+  const int added = ndim - t->ndim;
+  if (added < 0) return check_shape(t, axes, ndim, sizes);
+  Tensor wide = *t;
+  wide.ndim = ndim;
+  for (int d = 0; d < ndim; d++) {
+    wide.shape[d] = d < added ? 1 : t->shape[d - added];
+    wide.stride[d] = wide.shape[d] == 1 ? 0 : t->stride[d - added];
+    if (wide.shape[d] != 1 && wide.shape[d] != sizes[d]) return check_shape(t, axes, ndim, sizes);
+  }
+  *t = wide;
+  return OK;
+}
+
+static Status broadcast_to_scores(const AttentionParams *p, Tensor *t) {
+  const int64_t sizes[] = {p->q.shape[0], p->q.shape[2], p->q.shape[1], p->k.shape[1]};
+  return broadcast(t, "(or one that broadcasts to) [B, HQ, TQ, TK]", COUNT_OF(sizes), sizes);
+}
+
+static Status check_pattern(const AttentionParams *p) {
+  if (!given(&p->pattern)) return OK;
+  REQUIRE(p->block == 16 || p->block == 32 || p->block == 64 || p->block == 128,
+          "the layout's block must be 16, 32, 64 or 128, got %" PRId64, p->block);
+  TRY(check_dtype(&p->pattern, DTYPE_BIT(BOOL)));
+  TRY(CHECK_SHAPE(&p->pattern, "[HQ or 1, ceil(TQ / block), ceil(TK / block)]",
+                  p->pattern.shape[0] == 1 ? 1 : p->q.shape[2], ceil_div(p->q.shape[1], p->block),
+                  ceil_div(p->k.shape[1], p->block)));
+  return check_contiguous(&p->pattern);
+}
+
+static Status check_inputs(AttentionParams *p, const Call *call) {
+  TRY(check_operands(p));
+  TRY(check_numbers(p));
+  TRY(check_packing(p, call));
+  TRY(check_pooling(p, call));
+  TRY(check_pattern(p));
+  TRY(check_dtype(&p->mask, FLOAT_DTYPES | DTYPE_BIT(BOOL)));
+  TRY(broadcast_to_scores(p, &p->mask));
+  const int64_t *q = p->q.shape, slopes[] = {attention_sequences(p), q[2]};
+  TRY(check_dtype(&p->slopes, DTYPE_BIT(F32)));
+  TRY(broadcast(&p->slopes, "[HQ] or [sequences, HQ]", COUNT_OF(slopes), slopes));
+  TRY(check_same_dtype(&p->o, &p->q));
+  TRY(CHECK_SHAPE(&p->o, "[B, TQ, HQ, V]", q[0], q[1], q[2], p->v.shape[3]));
+  TRY(check_dtype(&p->lse, DTYPE_BIT(F32)));
+  return CHECK_SHAPE(&p->lse, "[B, TQ, HQ]", q[0], q[1], q[2]);
+}
+
+static Status check_gradient(const Tensor *gradient, const Tensor *input) {
+  TRY(check_like(gradient, input));
+  return check_contiguous(gradient);
+}
+
+static Status check_mask_gradient(AttentionParams *p) {
+  if (!given(&p->dmask)) return OK;
+  REQUIRE(given(&p->mask) && p->mask.dtype != BOOL, "dmask needs an additive mask");
+  TRY(broadcast_to_scores(p, &p->dmask));
+  Tensor model = p->mask;
+  model.dtype = F32;
+  return check_gradient(&p->dmask, &model);
+}
+
+static bool has_no_scores(const AttentionParams *p) {
+  return element_count(&p->q) == 0 || element_count(&p->k) == 0 || attention_sequences(p) == 0;
+}
+
+static Status fill(const Call *call, const Tensor *t, float value) {
+  if (call->path != PATH_CPU) return ON_CUDA(cuda_fill(call, t, value));
+  fill_tensor(t, value);
+  return OK;
+}
+
+Status attention_fwd(AttentionParams *p, const Call *call) {
+  TRY(check_inputs(p, call));
+  TRY(check_contiguous(&p->o));
+  TRY(check_writable(&p->lse));
+  if (has_no_scores(p)) {
+    TRY(fill(call, &p->o, 0));
+    return fill(call, &p->lse, -INFINITY);
+  }
+  return call->path == PATH_CPU ? attention_fwd_cpu(p) : ON_CUDA(attention_fwd_cuda(p, call));
+}
+
+Status attention_bwd(AttentionParams *p, const Call *call) {
+  TRY(check_inputs(p, call));
+  TRY(check_like(&p->dout, &p->o));
+  TRY(check_like(&p->dlse, &p->lse));
+  TRY(check_gradient(&p->dq, &p->q));
+  TRY(check_gradient(&p->dk, &p->k));
+  TRY(check_gradient(&p->dv, &p->v));
+  TRY(check_mask_gradient(p));
+  if (has_no_scores(p)) {
+    TRY(fill(call, &p->dq, 0));
+    TRY(fill(call, &p->dk, 0));
+    TRY(fill(call, &p->dv, 0));
+    return fill(call, &p->dmask, 0);
+  }
+  return call->path == PATH_CPU ? attention_bwd_cpu(p) : ON_CUDA(attention_bwd_cuda(p, call));
+}

@@ -1,0 +1,266 @@
+// The CPU's backward. With P = exp(logit - lse) and delta = dout.o - dlse for each row,
+//
+//   dlogit = P * (dropout(dout v^T) - delta),   dS = scale * cap' * dlogit,
+//   dq = dS k,   dk = dS^T q,   dv = dropout(P)^T dout,   dmask = dlogit.
+//
+// There is a pass for the rows' terms, one for dq, one for dk and dv, and one for dmask. Each
+// recomputes its tiles, so that no two threads add to one output.
+#include <stdlib.h>
+
+#include "attention/cpu.h"
+#include "core/threads.h"
+
+// Past this size lse has too few fraction bits to normalise a row. A row that an additive mask
+// covers with the dtype's minimum is the usual case.
+#define COARSE_LSE 64.0F
+
+typedef struct {
+  float lse, delta;
+  float gain;  // P = gain * exp(logit - lse)
+} RowTerms;
+
+typedef struct {
+  const AttentionParams *p;
+  RowTerms *terms;  // [B, HQ, TQ]
+} Backward;
+
+typedef struct {
+  float *q, *k, *dout, *v;  // k and v hold columns
+  float *k_rows, *dq_or_dk, *o_or_dv;
+  float *weights, *dscores, *bias, *dmask;
+} Buffers;
+
+static int64_t buffer_floats(const AttentionParams *p) {
+  return TILE * (4 * row_pitch(&p->q) + 3 * row_pitch(&p->v) + 4 * TILE);
+}
+
+static Buffers divide_buffer(const AttentionParams *p, float *buffer) {
+  const int64_t like_q = TILE * row_pitch(&p->q), like_v = TILE * row_pitch(&p->v);
+  Buffers b;
+  b.q = take(&buffer, like_q), b.k = take(&buffer, like_q);
+  b.k_rows = take(&buffer, like_q), b.dq_or_dk = take(&buffer, like_q);
+  b.dout = take(&buffer, like_v), b.v = take(&buffer, like_v), b.o_or_dv = take(&buffer, like_v);
+  b.weights = take(&buffer, TILE_AREA), b.dscores = take(&buffer, TILE_AREA);
+  b.bias = take(&buffer, TILE_AREA), b.dmask = take(&buffer, TILE_AREA);
+  return b;
+}
+
+static RowTerms *row_terms(const Backward *job, const Tile *tile) {
+  const int64_t *q = job->p->q.shape;
+  return job->terms + (tile->s.batch * q[2] + tile->head) * q[1] + tile->s.q_start +
+         tile->rows.begin;
+}
+
+VECTORISED static void exponentiate(const RowTerms *terms, int64_t rows, float *logits) {
+  for (int64_t i = 0; i < rows; i++) {
+    const RowTerms row = terms[i];
+    float *line = logits + i * TILE;
+    for (int64_t j = 0; j < TILE; j++) line[j] = row.gain * vector_exp(line[j] - row.lse);
+  }
+}
+
+// Leaves P in b->weights. Returns false instead if the tile is hidden.
+static bool find_weights(const Backward *job, const Tile *tile, const Buffers *b) {
+  const AttentionParams *p = job->p;
+  if (!load_bias(p, tile, b->bias)) return false;
+  load_rows(query_lines(&p->q, tile), b->q);
+  load_columns(key_lines(p, &p->k, tile), b->k);
+  multiply_lines(tile, &p->q, b->q, b->k, b->weights);
+  finish_logits(p, tile, b->weights, b->bias);
+  exponentiate(row_terms(job, tile), range_length(tile->rows), b->weights);
+  return true;
+}
+
+// Follows find_weights. Leaves dlogit in b->dscores and the rows of dout in b->dout.
+static void find_dlogits(const Backward *job, const Tile *tile, const Buffers *b) {
+  const AttentionParams *p = job->p;
+  const RowTerms *terms = row_terms(job, tile);
+  load_rows(query_lines(&p->dout, tile), b->dout);
+  load_columns(key_lines(p, &p->v, tile), b->v);
+  multiply_lines(tile, &p->v, b->dout, b->v, b->dscores);
+  apply_dropout(p, tile, b->dscores);
+  for (int64_t i = 0; i < range_length(tile->rows); i++) {
+    const float delta = terms[i].delta, *weights = b->weights + i * TILE;
+    float *line = b->dscores + i * TILE;
+    for (int64_t j = 0; j < TILE; j++) line[j] = weights[j] * (line[j] - delta);
+  }
+}
+
+// The same, with dS in b->dscores.
+static void find_dscores(const Backward *job, const Tile *tile, const Buffers *b) {
+  const float scale = (float)job->p->scale;
+  const bool capped = job->p->softcap > 0;
+  find_dlogits(job, tile, b);
+  for (int64_t i = 0; i < range_length(tile->rows) * TILE; i++) {
+    b->dscores[i] *= capped ? scale * b->bias[i] : scale;
+  }
+}
+
+// Sets the gains that make each row's weights add up to 1.
+static void normalise_rows(const Backward *job, Tile *tile, const Buffers *b) {
+  float sums[TILE] = {0};
+  for (start_keys(job->p, tile); range_length(tile->keys) > 0; next_keys(job->p, tile)) {
+    if (!find_weights(job, tile, b)) continue;
+    for (int64_t i = 0; i < range_length(tile->rows) * TILE; i++) sums[i / TILE] += b->weights[i];
+  }
+  RowTerms *terms = row_terms(job, tile);
+  for (int64_t i = 0; i < range_length(tile->rows); i++) {
+    if (fabsf(terms[i].lse) > COARSE_LSE) terms[i].gain = 1 / sums[i];
+  }
+}
+
+static void find_row_terms(const Backward *job, int64_t item, const Buffers *b) {
+  const AttentionParams *p = job->p;
+  Tile tile = query_item(p, item);
+  const int64_t rows = range_length(tile.rows), pitch = row_pitch(&p->v);
+  if (rows <= 0) return;
+  float lse[TILE], dlse[TILE] = {0};
+  load_floats(&p->lse, query_lines(&p->lse, &tile).offset, p->lse.stride[1], rows, lse);
+  if (given(&p->dlse)) {
+    load_floats(&p->dlse, query_lines(&p->dlse, &tile).offset, p->dlse.stride[1], rows, dlse);
+  }
+  load_rows(query_lines(&p->dout, &tile), b->dout);
+  load_rows(query_lines(&p->o, &tile), b->o_or_dv);
+  RowTerms *terms = row_terms(job, &tile);
+  bool coarse = false;
+  for (int64_t i = 0; i < rows; i++) {
+    const float delta = dot(b->dout + i * pitch, b->o_or_dv + i * pitch, pitch) - dlse[i];
+    terms[i] = lse[i] == -INFINITY ? (RowTerms){0} : (RowTerms){lse[i], delta, 1};
+    coarse = coarse || fabsf(terms[i].lse) > COARSE_LSE;
+  }
+  if (coarse) normalise_rows(job, &tile, b);
+}
+
+static void find_dq(const Backward *job, int64_t item, const Buffers *b) {
+  const AttentionParams *p = job->p;
+  Tile tile = query_item(p, item);
+  const int64_t rows = range_length(tile.rows), pitch = row_pitch(&p->q);
+  if (rows <= 0) return;
+  fill_floats(b->dq_or_dk, TILE * pitch, 0);
+  for (start_keys(p, &tile); range_length(tile.keys) > 0; next_keys(p, &tile)) {
+    if (!find_weights(job, &tile, b)) continue;
+    find_dscores(job, &tile, b);
+    load_rows(key_lines(p, &p->k, &tile), b->k_rows);
+    add_product(b->dq_or_dk, (Factor){b->dscores, TILE, 1}, b->k_rows, pitch, rows, pitch,
+                range_length(tile.keys));
+  }
+  store_rows(query_lines(&p->dq, &tile), b->dq_or_dk);
+}
+
+static void add_queries(const Backward *job, const Tile *tile, const Buffers *b) {
+  const AttentionParams *p = job->p;
+  const int64_t rows = range_length(tile->rows), keys = range_length(tile->keys);
+  const int64_t k_pitch = row_pitch(&p->k), v_pitch = row_pitch(&p->v);
+  if (!find_weights(job, tile, b)) return;
+  if (given(&p->dk)) {
+    find_dscores(job, tile, b);
+    add_product(b->dq_or_dk, (Factor){b->dscores, 1, TILE}, b->q, k_pitch, keys, k_pitch, rows);
+  } else {
+    load_rows(query_lines(&p->dout, tile), b->dout);
+  }
+  if (given(&p->dv)) {
+    apply_dropout(p, tile, b->weights);
+    add_product(b->o_or_dv, (Factor){b->weights, 1, TILE}, b->dout, v_pitch, keys, v_pitch, rows);
+  }
+}
+
+static void find_dk_and_dv(const Backward *job, int64_t item, const Buffers *b) {
+  const AttentionParams *p = job->p;
+  const Tile owned = key_item(p, item);
+  if (range_length(owned.keys) <= 0) return;
+  const int first = visible_queries(p, &owned.s, owned.keys.begin).begin;
+  const int end = visible_queries(p, &owned.s, owned.keys.end - 1).end;
+  fill_floats(b->dq_or_dk, TILE * row_pitch(&p->k), 0);
+  fill_floats(b->o_or_dv, TILE * row_pitch(&p->v), 0);
+  for (Tile tile = owned; tile.head < owned.head + p->q.shape[2] / p->k.shape[2]; tile.head++) {
+    for (int64_t row = first; row < end; row += TILE) {
+      tile.rows = tile_from(row, end);
+      add_queries(job, &tile, b);
+    }
+  }
+  if (given(&p->dk)) store_rows(key_lines(p, &p->dk, &owned), b->dq_or_dk);
+  if (given(&p->dv)) store_rows(key_lines(p, &p->dv, &owned), b->o_or_dv);
+}
+
+// The number of tiles along dimension `d` of a [B, HQ, TQ, TK] shape.
+static int64_t tiles_along(const int64_t *shape, int d) {
+  return d < 2 ? shape[d] : ceil_div(shape[d], TILE);
+}
+
+static int64_t mask_items(const AttentionParams *p) {
+  int64_t count = 1;
+  for (int d = 0; d < 4; d++) count *= tiles_along(p->mask.shape, d);
+  return count;
+}
+
+// An item is a tile of the mask. It sums the tiles of scores that it is broadcast to.
+static void find_dmask(const Backward *job, int64_t item, const Buffers *b) {
+  const AttentionParams *p = job->p;
+  const int64_t scores[] = {p->q.shape[0], p->q.shape[2], p->q.shape[1], p->k.shape[1]};
+  const int64_t *shape = p->dmask.shape, *stride = p->dmask.stride;
+  int64_t own[4], copies[4], count = 1;
+  for (int d = 3; d >= 0; d--) {
+    own[d] = item % tiles_along(shape, d);
+    item /= tiles_along(shape, d);
+    copies[d] = shape[d] == 1 ? tiles_along(scores, d) : 1;
+    count *= copies[d];
+  }
+  fill_floats(b->dmask, TILE_AREA, 0);
+  for (int64_t copy = 0; copy < count; copy++) {
+    int64_t at[4], rest = copy;
+    for (int d = 3; d >= 0; rest /= copies[d--]) at[d] = own[d] + rest % copies[d];
+    const Sequence s = attention_sequence(p, at[0]);
+    const Tile tile = {s, at[0], at[1], tile_from(at[2] * TILE, s.q_length),
+                       tile_from(at[3] * TILE, s.k_length)};
+    if (!find_weights(job, &tile, b)) continue;
+    find_dlogits(job, &tile, b);
+    add_scaled(b->dmask, 1, b->dscores, range_length(tile.rows) * TILE);
+  }
+  float *to = (float *)p->dmask.data + offset_of(&p->dmask, own[0], own[1], own[2] * TILE) +
+              own[3] * TILE * stride[3];
+  for (int64_t i = 0; i < min64(TILE, scores[2] - own[2] * TILE); i++) {
+    for (int64_t j = 0; j < min64(TILE, scores[3] - own[3] * TILE); j++) {
+      to[i * stride[2] + j * stride[3]] += b->dmask[i * TILE + j];
+    }
+  }
+}
+
+typedef struct {
+  const Backward *job;
+  void (*handle)(const Backward *job, int64_t item, const Buffers *b);
+} Pass;
+
+static void handle_items(const void *context, int64_t begin, int64_t end, float *buffer) {
+  const Pass *pass = context;
+  const Buffers b = divide_buffer(pass->job->p, buffer);
+  for (int64_t item = begin; item < end; item++) pass->handle(pass->job, item, &b);
+}
+
+static Status run_pass(Pass pass, int64_t items, int64_t others) {
+  const AttentionParams *p = pass.job->p;
+  return parallel_for(items, item_work(p, others), buffer_floats(p), handle_items, &pass);
+}
+
+static Status run_passes(const Backward *job) {
+  const AttentionParams *p = job->p;
+  TRY(run_pass((Pass){job, find_row_terms}, query_items(p), 1));
+  if (given(&p->dq)) TRY(run_pass((Pass){job, find_dq}, query_items(p), p->k.shape[1]));
+  if (given(&p->dk) || given(&p->dv)) {
+    TRY(run_pass((Pass){job, find_dk_and_dv}, key_items(p), p->q.shape[1]));
+  }
+  return given(&p->dmask) ? run_pass((Pass){job, find_dmask}, mask_items(p), TILE) : OK;
+}
+
+Status attention_bwd_cpu(const AttentionParams *p) {
+  if (given(&p->cu_q)) {  // for the rows past the last offset
+    fill_tensor(&p->dq, 0);
+    fill_tensor(&p->dk, 0);
+    fill_tensor(&p->dv, 0);
+  }
+  fill_tensor(&p->dmask, 0);
+  const Backward job = {p, malloc((size_t)element_count(&p->lse) * sizeof(RowTerms))};
+  if (!job.terms) return fail(NO_MEMORY, "no memory for attention's row terms");
+  const Status status = run_passes(&job);
+  free(job.terms);
+  return status;
+}
