@@ -1,0 +1,58 @@
+# Each target sets up .venv first. With PYTHON=/path/to/python it uses that one instead, and
+# neither installs nor downloads anything. ARGS is passed on to pytest or to the benchmarks.
+#
+#   make bench           the benchmarks, on the GPU if there is one
+#   make test            the tests; ARGS=--require-gpu fails where it would skip
+#   make test-emulated   the CUDA kernels' tests, on the CPU
+#   make test-asan       the C code's tests under AddressSanitizer and UBSan
+#   make test-memcheck   the GPU tests under compute-sanitizer; TOOL=racecheck picks another tool
+#   make lint            ruff, mypy, clang-format and clang-tidy
+#   make build           the extension module, in place
+
+ifneq ($(origin PYTHON),command line)
+PYTHON := .venv/bin/python
+SETUP := .venv/.installed
+endif
+
+export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+C_FILES = $(shell find csrc tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
+TOOL = memcheck
+KERNEL_TESTS = -k 'sm80 or sm90' -m 'not gpu and not large and not slow'
+
+.PHONY: build bench test test-emulated test-asan test-memcheck lint clean
+
+build: $(SETUP)
+	$(PYTHON) -m tools.extension
+
+bench: build
+	$(PYTHON) -m benchmarks $(ARGS)
+
+test: build
+	$(PYTHON) -m pytest $(ARGS)
+
+test-emulated: $(SETUP)
+	$(PYTHON) -m pytest --emulate $(KERNEL_TESTS) $(ARGS)
+
+test-asan: $(SETUP)
+	$(PYTHON) -m tools.asan -m 'not large and not slow' $(ARGS)
+
+# Without the caching allocator every tensor is an allocation of its own, whose ends can be checked.
+test-memcheck: build
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
+	    $(PYTHON) -m pytest --require-gpu $(KERNEL_TESTS) $(ARGS)
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m mypy
+	@clang-format --dry-run --Werror $(C_FILES)
+	$(PYTHON) -m tools.tidy
+
+clean:
+	rm -rf build dist python/*.egg-info python/thinops/*.so
+
+# The CUDA kernels are left to `build`, which unlike pip shows its progress.
+.venv/.installed: pyproject.toml
+	test -x .venv/bin/pip || python3 -m venv .venv
+	THINOPS_NO_CUDA=1 $(PYTHON) -m pip install --editable '.[bench,test,lint]'
+	touch $@

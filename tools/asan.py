@@ -1,0 +1,43 @@
+"""Runs pytest on a CPU-only build under AddressSanitizer and UBSan: `python -m tools.asan [ARGS]`.
+
+The build goes into a copy of the package, which comes first on the path. Needs gcc.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from tools import extension, toolchain
+
+FOLDER = extension.ROOT / "build/asan"
+FLAGS = "-O1 -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+
+
+def build() -> None:
+    package = FOLDER / "python/thinops"
+    shutil.rmtree(package, ignore_errors=True)
+    shutil.copytree(extension.IN_PLACE.parent, package, ignore=shutil.ignore_patterns("*.so"))
+    commands = dict.fromkeys(extension.sources("csrc/**/*.c"), toolchain.c_command([]))
+    extension.build_module(commands, [], FOLDER, package / extension.IN_PLACE.name)
+
+
+def library(name: str) -> str:
+    command = [*toolchain.from_environment("CC", "cc"), f"-print-file-name={name}"]
+    return subprocess.check_output(command, text=True).strip()
+
+
+if __name__ == "__main__":
+    os.environ |= {"CFLAGS": FLAGS, "LDFLAGS": FLAGS}
+    build()
+    os.environ |= {
+        "PYTHONPATH": str(FOLDER / "python"),
+        "CUDA_VISIBLE_DEVICES": "",
+        # ASan must find the C++ runtime as it starts, or torch's first exception aborts.
+        "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
+        # Python and torch keep memory until exit, and the tests ask for impossible sizes.
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0",
+        "UBSAN_OPTIONS": "print_stacktrace=1",
+    }
+    # pytest's usual capture would swallow the report of a process that aborts.
+    os.execv(sys.executable, [sys.executable, "-m", "pytest", "--capture=sys", *sys.argv[1:]])
