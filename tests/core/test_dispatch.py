@@ -132,7 +132,7 @@ def test_forward_mode_is_refused(exp, x):
 
 
 def test_functional_forward_mode_is_refused(exp, x):
-    with pytest.raises((NotImplementedError, RuntimeError)):
+    with pytest.raises(NotImplementedError, match="jvp"):
         torch.func.jvp(lambda x: exp(x, 1.0), (x,), (torch.ones_like(x),))
 
 
