@@ -69,6 +69,7 @@ def test_make_fx_records_forward_and_backward(exp, x, mode):
     torch.testing.assert_close(graph(x), 2 * x.exp())
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch has dropped it")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_jit_trace(exp, x):
     traced = torch.jit.trace(lambda x: exp(x, 2.0), torch.zeros(3, 4))
