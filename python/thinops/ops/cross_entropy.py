@@ -1,2 +1,138 @@
-def cross_entropy(*args: object) -> None:
-    raise NotImplementedError
+"""Cross entropy on logits: one read of them forward, one read and one write backward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinops._checks import check_tensor
+from thinops._dispatch import Gradients, Op
+from thinops.ops import _criterion
+from thinops.ops._criterion import CRITERION, Criterion, ProcessGroup, Reduction
+
+Outputs = tuple[Tensor, Tensor | None, Tensor]  # loss, z-loss, statistics
+
+
+def _forward(logits: Tensor, with_z_loss: bool, inplace: bool, *arguments: Any) -> Outputs:
+    criterion = Criterion(logits.shape[1], *arguments)
+    statistics = _criterion.new_statistics(logits)
+    criterion.scan(logits, criterion.target, statistics)
+    return *criterion.reduce(statistics, with_z_loss, empty_mean_is_zero=False), statistics
+
+
+def _fake_forward(logits: Tensor, with_z_loss: bool, inplace: bool, *arguments: Any) -> Outputs:
+    reduction = arguments[_criterion.CRITERION_TENSORS]
+    return *_criterion.new_losses(logits, reduction, with_z_loss), _criterion.new_statistics(logits)
+
+
+def _new_gradient(logits: Tensor, *_: Any) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+def _backward(logits: Tensor, statistics: Tensor, incoming: Tensor, *arguments: Any) -> Tensor:
+    dlogits = _new_gradient(logits)
+    Criterion(logits.shape[1], *arguments).gradient(logits, statistics, incoming, dlogits)
+    return dlogits
+
+
+def _backward_inplace(
+    logits: Tensor, statistics: Tensor, incoming: Tensor, *arguments: Any
+) -> None:
+    Criterion(logits.shape[1], *arguments).gradient(logits, statistics, incoming, logits)
+
+
+_FORWARD = Op(
+    f"cross_entropy(Tensor logits, bool with_z_loss, bool inplace_backward, {CRITERION})"
+    " -> (Tensor, Tensor?, Tensor)",
+    run=_forward,
+    fake=_fake_forward,
+)
+_BACKWARD = Op(
+    f"cross_entropy_backward(Tensor logits, Tensor statistics, Tensor incoming, {CRITERION})"
+    " -> Tensor",
+    run=_backward,
+    fake=_new_gradient,
+)
+_BACKWARD_INPLACE = Op(
+    f"cross_entropy_backward_(Tensor(a!) logits, Tensor statistics, Tensor incoming, {CRITERION})"
+    " -> ()",
+    run=_backward_inplace,
+    fake=lambda *_: None,
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
+    logits, _, ctx.inplace, *arguments = inputs
+    ctx.mark_non_differentiable(*(x for x in output[1:] if x is not None))
+    _criterion.save(ctx, (logits, output[2]), arguments)
+
+
+def _gradients(ctx: Any, saved: tuple[Any, ...], incoming: Tensor, *_: None) -> Gradients:
+    (logits, statistics), arguments = _criterion.restore(ctx, saved)
+    if not ctx.inplace:
+        return (_BACKWARD(logits, statistics, incoming, *arguments),)
+    dlogits = logits.detach()
+    _BACKWARD_INPLACE(dlogits, statistics, incoming, *arguments)
+    return (dlogits,)
+
+
+_FORWARD.differentiate(_save, _gradients)
+
+
+def _may_overwrite(logits: Tensor) -> bool:
+    """A compiled graph plans its own memory, and rows that overlap cannot hold a gradient."""
+    if torch.compiler.is_compiling() or logits.is_neg():
+        return False
+    return logits.stride(1) == 1 and logits.stride(0) >= logits.shape[1]
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    logit_softcapping: float | None = None,
+    lse_square_scale: float = 0.0,
+    l2warp: float = 0.0,
+    class_weight: Tensor | None = None,
+    shift: int = 0,
+    divisor: float | Tensor | None = None,
+    return_z_loss: bool = False,
+    inplace_backward: bool = False,
+    process_group: "ProcessGroup | None" = None,
+) -> Any:
+    """The fp32 cross entropy of `logits` [..., V] against the classes `target` [...].
+
+    Args:
+        ignore_index: The target of rows that have no loss and no gradient.
+        reduction: "mean" divides by the other rows' count (or their class weights), and is NaN if
+            there are none. "none" returns a loss per row, in the shape of `target`.
+        label_smoothing: The share of each target that is spread evenly over all classes.
+        logit_scale: Multiplies the logits.
+        logit_softcapping: c in c * tanh(logits / c), which follows the scale.
+        lse_square_scale: Adds this times logsumexp(logits) ** 2, the z-loss, to each row's loss.
+        l2warp: Adds this times its value, over the number of rows, to the gradient of each row's
+            largest logit. The loss is unchanged.
+        class_weight: A weight for each class of the whole vocabulary, as in torch.
+        shift: Position t of the last dimension of `target` is scored against position t + shift,
+            and the last `shift` positions are ignored.
+        divisor: Replaces the count in a mean, so that micro-batches add up to their whole batch.
+        return_z_loss: Returns (loss, z_loss). The second is part of the first, and has no gradient.
+        inplace_backward: Lets backward overwrite `logits` with their gradient.
+        process_group: Rank r holds the classes from r * V on. Every rank passes the same `target`
+            and gets the whole loss.
+    """
+    check_tensor("logits", logits)
+    targets = _criterion.flat_target(target, "logits", logits, shift, ignore_index)
+    rows = _criterion.as_rows(logits)
+    formula = (label_smoothing, logit_scale, logit_softcapping, lse_square_scale, l2warp)
+    criterion = _criterion.pack(
+        rows, targets, class_weight, divisor, reduction, process_group, ignore_index, *formula
+    )
+    inplace = inplace_backward and _may_overwrite(rows)
+    loss, z_loss, _ = _FORWARD(rows, return_z_loss, inplace, *criterion)
+    loss = _criterion.shaped(loss, target)
+    return (loss, _criterion.shaped(z_loss, target)) if return_z_loss else loss

@@ -1,0 +1,220 @@
+"""What the two losses share: their options, and the steps of csrc/loss/loss.h."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, Literal, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from thinops._checks import check_tensor
+from thinops._extension import C
+
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
+ProcessGroup: TypeAlias = "dist.ProcessGroup"
+
+# Each registered op ends with these arguments, a "criterion": three tensors, then the options.
+CRITERION = (
+    "Tensor target, Tensor? class_weight, Tensor? divisor, str reduction, str? group, "
+    "int ignore_index, float label_smoothing, float logit_scale, float logit_softcapping, "
+    "float lse_square_scale, float l2warp"
+)
+CRITERION_TENSORS = 3
+STATISTICS_FLOATS = 8
+_NUMBERS = ("label_smoothing", "logit_scale", "logit_softcapping", "lse_square_scale", "l2warp")
+
+
+def check_reduction(reduction: object) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, (int, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+
+
+def flat_target(target: Tensor, name: str, rows: Tensor, shift: int, ignore_index: int) -> Tensor:
+    """The target of each row of `rows`, which is [..., width]."""
+    check_tensor("target", target)
+    if rows.ndim == 0:
+        raise ValueError(f"{name} must have at least one dimension, got none")
+    if target.shape != rows.shape[:-1]:
+        raise ValueError(
+            f"target must have the shape of {name} without its last dimension, "
+            f"{tuple(rows.shape[:-1])}, got {tuple(target.shape)}"
+        )
+    if shift != 0:
+        check_count("shift", shift, 0)
+        check_count("ignore_index", ignore_index, -(2**63))
+        if target.ndim == 0:
+            raise ValueError("shift needs a target with a dimension of positions, got a scalar")
+        later = target[..., shift:]
+        target = torch.nn.functional.pad(
+            later, (0, target.shape[-1] - later.shape[-1]), value=ignore_index
+        )
+    return target if target.ndim == 1 else target.flatten()
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
+def _check_constant(name: str, x: Tensor) -> None:
+    check_tensor(name, x)
+    if x.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} gets no gradient, but requires one; pass {name}.detach()")
+
+
+def _divisor_tensor(divisor: float | Tensor, reduction: str, like: Tensor) -> Tensor:
+    """An fp32 scalar on the device of `like`, made without waiting for that device."""
+    if reduction != "mean":
+        raise ValueError(f"divisor needs reduction='mean', got {reduction!r}")
+    if isinstance(divisor, Tensor):
+        _check_constant("divisor", divisor)
+        if divisor.numel() != 1:
+            raise ValueError(f"divisor must have one element, got shape {tuple(divisor.shape)}")
+        return divisor.reshape(()).to(like.device, torch.float32, non_blocking=divisor.is_cpu)
+    if not isinstance(divisor, (Real, torch.SymInt, torch.SymFloat)):
+        raise TypeError(f"divisor must be a number or a tensor, got {divisor!r}")
+    if not 0 <= divisor < math.inf:
+        raise ValueError(f"divisor must be finite and not negative, got {divisor}")
+    return like.new_full((), divisor, dtype=torch.float32)
+
+
+def _group_name(group: "ProcessGroup") -> str:
+    """A registered op cannot take the group itself."""
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"process_group must be a torch.distributed.ProcessGroup, got {group!r}")
+    return group.group_name
+
+
+def find_group(name: Any) -> "ProcessGroup | None":
+    return None if name is None else torch._C._distributed_c10d._resolve_process_group(name)
+
+
+def pack(
+    rows: Tensor,
+    target: Tensor,
+    class_weight: Tensor | None,
+    divisor: float | Tensor | None,
+    reduction: str,
+    group: "ProcessGroup | None",
+    ignore_index: int,
+    smoothing: float,
+    scale: float,
+    cap: float | None,
+    lse_square_scale: float,
+    l2warp: float,
+) -> tuple[Any, ...]:
+    """The public options as the values of CRITERION. The C code checks their ranges."""
+    check_reduction(reduction)
+    if class_weight is not None:
+        _check_constant("class_weight", class_weight)
+    numbers = (smoothing, scale, 0.0 if cap is None else cap, lse_square_scale, l2warp)
+    for number in numbers:
+        if type(number) is not float:
+            _check_numbers(numbers)
+    if cap == 0:
+        raise ValueError("logit_softcapping must be positive, or None for no cap, got 0")
+    count = None if divisor is None else _divisor_tensor(divisor, reduction, rows)
+    name = None if group is None else _group_name(group)
+    return target, class_weight, count, reduction, name, ignore_index, *numbers
+
+
+def _check_numbers(numbers: Sequence[object]) -> None:
+    """A tensor would lose its gradient, and l2warp=True would be a factor of 1."""
+    for name, number in zip(_NUMBERS, numbers, strict=True):
+        if isinstance(number, (Tensor, bool)):
+            raise TypeError(f"{name} must be a number, got a {type(number).__name__}")
+
+
+def save(ctx: Any, tensors: Sequence[Tensor | None], criterion: Sequence[Any]) -> None:
+    ctx.save_for_backward(*tensors, *criterion[:CRITERION_TENSORS])
+    ctx.options = tuple(criterion[CRITERION_TENSORS:])
+
+
+def restore(ctx: Any, saved: Sequence[Any]) -> tuple[Sequence[Any], tuple[Any, ...]]:
+    """The tensors and the criterion that `save` was given."""
+    return saved[:-CRITERION_TENSORS], (*saved[-CRITERION_TENSORS:], *ctx.options)
+
+
+def new_statistics(rows: Tensor) -> Tensor:
+    return rows.new_empty((rows.shape[0], STATISTICS_FLOATS), dtype=torch.float32)
+
+
+def new_losses(rows: Tensor, reduction: str, with_z_loss: bool) -> tuple[Tensor, Tensor | None]:
+    loss = rows.new_empty(rows.shape[:1] if reduction == "none" else (), dtype=torch.float32)
+    return loss, torch.empty_like(loss) if with_z_loss else None
+
+
+def shaped(loss: Tensor, target: Tensor) -> Tensor:
+    return loss if loss.ndim == 0 or target.ndim == 1 else loss.view(target.shape)
+
+
+class Criterion:
+    """The kernels for one criterion, on a rank that holds `width` classes.
+
+    The methods that take logits take any run of the rows, with the targets of that run.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        target: Tensor,
+        class_weight: Tensor | None,
+        divisor: Tensor | None,
+        reduction: str,
+        group: str | None,
+        *formula: float,
+    ) -> None:
+        self.target, self.class_weight, self.divisor = target, class_weight, divisor
+        self.reduction = reduction
+        self.logit_scale = formula[2]
+        self.group = find_group(group)
+        rank, ranks = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
+        self._options = (class_weight, rank * width, ranks * width, *formula)
+
+    def scan(self, logits: Tensor, target: Tensor, statistics: Tensor) -> None:
+        C.loss_scan(logits, statistics, target, *self._options)
+        if self.group is not None:
+            shards = statistics.new_empty((self.group.size(), *statistics.shape))
+            dist.all_gather_into_tensor(shards.flatten(0, 1), statistics, self.group)
+            C.loss_merge(shards, statistics)
+
+    def reduce(
+        self, statistics: Tensor, with_z_loss: bool, *, empty_mean_is_zero: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        loss, z_loss = new_losses(statistics, self.reduction, with_z_loss)
+        reduction = (self.divisor, self.reduction == "mean", empty_mean_is_zero)
+        C.loss_reduce(statistics, loss, z_loss, *reduction, self.target, *self._options)
+        return loss, z_loss
+
+    def factors(self, like: Tensor) -> Tensor:
+        """What the reduction multiplies each row's loss, and its l2warp term, by."""
+        factors = like.new_empty(2, dtype=torch.float32)
+        C.loss_factors(factors, self.divisor, self.reduction == "mean", self.target, *self._options)
+        return factors
+
+    def gradient(self, logits: Tensor, statistics: Tensor, incoming: Tensor, out: Tensor) -> None:
+        factors = self.factors(logits)
+        C.loss_gradient(logits, statistics, incoming, factors, out, self.target, *self._options)
+
+    def scan_gradient(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        statistics: Tensor,
+        incoming: Tensor | None,
+        factors: Tensor,
+    ) -> None:
+        """Scans the logits and overwrites them with their gradient."""
+        if self.group is None:
+            C.loss_scan_gradient(logits, statistics, incoming, factors, target, *self._options)
+        else:
+            self.scan(logits, target, statistics)
+            C.loss_gradient(logits, statistics, incoming, factors, logits, target, *self._options)
