@@ -1,0 +1,227 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
+
+import thinops
+from tests.accuracy import STRIDINGS, assert_accurate, compare, restride
+from tests.loss.common import OPTIONS, budget_for, compare_linear, head, option_sets, trainable
+from thinops.reference import loss as reference
+
+
+@pytest.fixture(params=[None, 4], ids=["whole", "chunks"])
+def budget(request):
+    """Gives the memory budget for a weight: all rows at once, or four at a time."""
+    return lambda weight: request.param and budget_for(request.param, weight)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_options(device, dtype, budget, name):
+    inputs = head((2, 7), 203, 24, dtype, device)
+    compare_linear(inputs, OPTIONS[name], memory_budget=budget(inputs[2]))
+
+
+# Past 115000 halves, a row no longer fits in shared memory.
+@pytest.mark.parametrize("classes", [2, 8, 50257, 120000, 262144])
+def test_vocabulary_sizes(device, dtype, classes):
+    inputs = head((3,), classes, 8, dtype, device)
+    compare_linear(inputs, {"reduction": "sum"}, memory_budget=budget_for(2, inputs[2]))
+
+
+@given(
+    shape=st.lists(st.integers(2, 4), min_size=1, max_size=3),
+    classes=st.integers(16, 700),
+    width=st.integers(8, 70),
+    dtype=st.sampled_from([torch.float16, torch.bfloat16, torch.float32]),
+    options=option_sets(),
+    striding=st.sampled_from(STRIDINGS),
+    chunk=st.integers(1, 20),
+    has_bias=st.booleans(),
+    skip=st.booleans(),
+)
+def test_option_combinations(
+    device, shape, classes, width, dtype, options, striding, chunk, has_bias, skip
+):
+    torch.manual_seed(classes)
+    shape[-1] += options.get("shift", 0)
+    x, target, weight, bias = (
+        restride(t, striding) for t in head(shape, classes, width, dtype, device)
+    )
+    if dtype != torch.float32:
+        options.pop("l2warp", None)  # two roundings of the logits may choose different maxima
+    compare_linear(
+        (x, target, weight, bias if has_bias else None),
+        options,
+        memory_budget=budget_for(chunk, weight),
+        skip_ignored=skip and "l2warp" not in options,
+    )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_chunks_of_whole_tiles(device, reduction):
+    inputs = head((700,), 24, 16, torch.bfloat16, device)
+    compare_linear(inputs, {"reduction": reduction}, memory_budget=budget_for(300, inputs[2]))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("classes", [32000, 50257])
+@pytest.mark.parametrize("chunk", [512, 2048])
+def test_model_sized(device, dtype, classes, chunk):
+    if device.type == "cpu":
+        pytest.skip("too slow on the CPU")
+    inputs = head((2, 700), classes, 512, dtype, device)
+    compare_linear(inputs, {"reduction": "sum"}, memory_budget=budget_for(chunk, inputs[2]))
+
+
+def constant(values, dtype, device):
+    return torch.tensor(values, dtype=dtype, device=device, requires_grad=True)
+
+
+def test_small_gradient_of_a_confident_row(device):
+    x, weight, bias = (constant(v, torch.bfloat16, device) for v in ([[1]], [[8], [0]], [0, 0]))
+    loss = thinops.linear_cross_entropy(x, torch.tensor([0], device=device), weight, bias)
+    loss.backward()
+    assert loss.item() == pytest.approx(3.354e-4, rel=1e-3)
+    assert bias.grad.tolist() == pytest.approx([-3.354e-4, 3.354e-4], rel=2**-8)
+
+
+@pytest.mark.parametrize("memory_budget", [1, None])
+def test_incoming_gradient_per_row(device, dtype, memory_budget):
+    x, weight = constant([[1], [1]], dtype, device), constant([[0], [0]], dtype, device)
+    target = torch.tensor([0, 1], device=device)
+    options = {"reduction": "none", "memory_budget": memory_budget}
+    thinops.linear_cross_entropy(x, target, weight, **options).backward(target.float())
+    assert weight.grad.flatten().tolist() == [0.5, -0.5]
+
+
+def test_dweight_is_summed_in_fp32(device):
+    x = torch.ones(1024, 1, dtype=torch.bfloat16, device=device)
+    weight, bias = (constant(v, torch.bfloat16, device) for v in ([[0], [0]], [0, 0]))
+    target = torch.zeros(1024, dtype=torch.int64, device=device)
+    thinops.linear_cross_entropy(
+        x, target, weight, bias, reduction="sum", memory_budget=1
+    ).backward()
+    assert weight.grad.flatten().tolist() == bias.grad.tolist() == [-512, 512]
+
+
+@pytest.mark.parametrize("rows", [0, 9])
+@pytest.mark.parametrize("skip", [False, True])
+def test_no_row_counts(device, dtype, budget, rows, skip, deterministic):
+    x, target, weight, bias = trainable(*head((rows,), 11, 8, dtype, device))
+    options = {"memory_budget": budget(weight), "skip_ignored": skip}
+    loss = thinops.linear_cross_entropy(x, target.fill_(-100), weight, bias, **options)
+    loss.backward()
+    assert loss == 0
+    assert all(torch.equal(t.grad, torch.zeros_like(t)) for t in (x, weight, bias))
+
+
+def test_no_features(device, dtype, budget):
+    inputs = head((9,), 11, 0, dtype, device)
+    compare_linear(inputs, {}, memory_budget=budget(inputs[2]))
+
+
+@pytest.mark.parametrize("name", ["plain", "none", "all"])
+def test_skip_ignored(device, budget, name):
+    inputs = head((3, 8), 50, 16, torch.float32, device)
+    options = OPTIONS[name] | {"l2warp": 0.0}
+    compare_linear(inputs, options, memory_budget=budget(inputs[2]), skip_ignored=True)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("wanted", [0, 2, 3], ids=["x", "weight", "bias"])
+def test_one_gradient_alone(device, dtype, budget, reduction, wanted):
+    inputs = head((9,), 40, 16, dtype, device)
+    options = {"reduction": reduction, "memory_budget": budget(inputs[2])}
+    every, one = trainable(*inputs), list(inputs)
+    one[wanted].requires_grad_()
+    for leaves in (every, one):
+        thinops.linear_cross_entropy(*leaves, **options).sum().backward()
+    assert torch.equal(one[wanted].grad, every[wanted].grad)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_repeated_backward(device, dtype, budget, reduction):
+    x, target, weight, bias = trainable(*head((9,), 40, 16, dtype, device))
+    options = {"reduction": reduction, "memory_budget": budget(weight)}
+    loss = thinops.linear_cross_entropy(x, target, weight, bias, **options).sum()
+    first, tripled, again = (
+        torch.autograd.grad(factor * loss, (x, weight, bias), retain_graph=True)
+        for factor in (1, 3, 1)
+    )
+    torch.testing.assert_close(again, first, rtol=0, atol=0)
+    torch.testing.assert_close(tripled, [3 * g for g in first], rtol=0.03, atol=0.05)
+
+
+def test_tied_weights(device, budget):
+    tokens, target, table, _ = head((12,), 30, 16, torch.float32, device)
+    tokens = torch.randint_like(target, 30)
+    options = {"memory_budget": budget(table)}
+    compare(
+        lambda table: thinops.linear_cross_entropy(table[tokens], target, table, **options),
+        lambda table: reference.linear_cross_entropy(table[tokens], target, table),
+        table,
+    )
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(device, budget, reentrant):
+    inputs = head((9,), 40, 16, torch.float32, device)
+
+    def loss(*inputs):
+        return thinops.linear_cross_entropy(*inputs, memory_budget=budget(inputs[2]))
+
+    direct, recomputed = trainable(*inputs), trainable(*inputs)
+    loss(*direct).backward()
+    checkpoint(loss, *recomputed, use_reentrant=reentrant).backward()
+    torch.testing.assert_close([t.grad for t in recomputed], [t.grad for t in direct])
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_autocast_with_fp32_weights(device, budget, half, reduction):
+    inputs = head((9,), 40, 16, torch.float32, device)
+    options = {"reduction": reduction, "memory_budget": budget(inputs[2].to(half))}
+    masters = trainable(*inputs)
+    halves = trainable(*(t.to(half) if t.is_floating_point() else t for t in inputs))
+    with torch.autocast(device.type, half):
+        loss = thinops.linear_cross_entropy(*masters, **options)
+    expected = thinops.linear_cross_entropy(*halves, **options)
+    (loss.sum() + expected.sum()).backward()
+    assert torch.equal(loss, expected)
+    assert all(torch.equal(masters[i].grad, halves[i].grad.float()) for i in (0, 2, 3))
+
+
+@pytest.mark.parametrize("class_weight", [1e-3, 1.0, 1e3])
+def test_loss_scaling_keeps_tiny_fp16_gradients(device, budget, class_weight):
+    """Unscaled, every gradient here is below the smallest fp16 number."""
+    inputs = head((9,), 400, 16, torch.float16, device)
+    options = {
+        "divisor": 2.0**30 * class_weight,
+        "class_weight": torch.full((400,), class_weight, device=device),
+    }
+    ours = trainable(*inputs)
+    exact = trainable(*(t.double() if t.is_floating_point() else t for t in inputs))
+    loss = thinops.linear_cross_entropy(*ours, memory_budget=budget(ours[2]), **options)
+    ((loss + reference.linear_cross_entropy(*exact, **options)) * 2.0**30).backward()
+    for i in (0, 2, 3):
+        assert_accurate(f"gradient {i}", ours[i].grad, exact[i].grad, exact[i].grad, noise=1e-3)
+
+
+def test_grad_scaler_backs_off_and_then_trains(device, budget):
+    x, target, weight, _ = head((16,), 20, 16, torch.float32, device)
+    optimiser = torch.optim.SGD([weight.requires_grad_()], lr=1.0)
+    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**22)
+    before = F.cross_entropy(x @ weight.T, target)
+    for _ in range(16):
+        with torch.autocast(device.type, torch.float16):
+            loss = thinops.linear_cross_entropy(
+                x, target, weight, memory_budget=budget(weight.half())
+            )
+        optimiser.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimiser)
+        scaler.update()
+    assert 2.0**14 < scaler.get_scale() < 2.0**22
+    assert F.cross_entropy(x @ weight.T, target) < before / 2

@@ -1,0 +1,92 @@
+"""Vocabulary parallelism: two gloo processes on loopback against the unsharded result."""
+
+import datetime
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import thinops
+from tests import integration
+from tests.loss.common import OPTIONS, budget_for, head, realise, trainable
+
+RANKS, CLASSES = 2, 202
+
+
+def own(x, dim):
+    return x.chunk(RANKS, dim)[dist.get_rank()]
+
+
+def first(result):
+    return result[0] if isinstance(result, tuple) else result
+
+
+def assert_same(sharded, whole):
+    torch.testing.assert_close(sharded, whole)
+    incoming = torch.randn_like(first(whole))
+    torch.autograd.backward([first(sharded), first(whole)], [incoming, incoming])
+
+
+def check_logits(options, device):
+    x, target, weight, _ = head((2, 6), CLASSES, 16, torch.float32, device)
+    logits = x @ weight.T
+    logits[0, 0, [5, CLASSES - 5]] = 9  # l2warp's maximum is tied across the ranks
+    logits, shard = trainable(logits, own(logits, -1))
+    assert_same(
+        thinops.cross_entropy(shard, target, process_group=dist.group.WORLD, **options),
+        thinops.cross_entropy(logits, target, **options),
+    )
+    torch.testing.assert_close(shard.grad, own(logits.grad, -1))
+
+
+def check_linear(options, device, chunk):
+    whole = x, target, weight, bias = trainable(*head((2, 6), CLASSES, 16, torch.float32, device))
+    shard = trainable(x, target, own(weight, 0), own(bias, 0))
+    ours = {"process_group": dist.group.WORLD, "memory_budget": budget_for(chunk, shard[2])}
+    assert_same(
+        thinops.linear_cross_entropy(*shard, **ours, **options),
+        thinops.linear_cross_entropy(*whole, **options),
+    )
+    expected = [x.grad, None, own(weight.grad, 0), own(bias.grad, 0)]
+    torch.testing.assert_close([t.grad for t in shard], expected)
+
+
+def check_compiled(device):
+    x, target, weight, _ = head((6,), CLASSES, 16, torch.float32, device)
+    criterion = thinops.nn.FusedLinearCrossEntropyLoss(process_group=dist.group.WORLD)
+    integration.assert_compiles(criterion, x, target, own(weight, 0), backend="aot_eager")
+
+
+def check_unequal_shards(device):
+    logits = torch.zeros(3, 4 + dist.get_rank(), device=device)
+    target = torch.zeros(3, dtype=torch.int64, device=device)
+    if device == "cpu":
+        with pytest.raises(ValueError, match="equally many classes, got 4 on rank 0 and 5"):
+            thinops.cross_entropy(logits, target, process_group=dist.group.WORLD)
+    else:
+        assert thinops.cross_entropy(logits, target, process_group=dist.group.WORLD).isnan()
+
+
+def run_rank(rank, store, device):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    timeout = datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", f"file://{store}", timeout, RANKS, rank)
+    torch.manual_seed(0)
+    for name in ("plain", "smoothing", "all", "all_none"):
+        options = realise(OPTIONS[name], CLASSES, device)
+        check_logits(options, device)
+        for chunk in (5, 12):
+            check_linear(options, device, chunk)
+    check_linear({"skip_ignored": True}, device, 5)
+    check_unequal_shards(device)
+    if device == "cpu":
+        check_compiled(device)
+    dist.destroy_process_group()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_two_ranks(place, tmp_path, monkeypatch, request):
+    monkeypatch.syspath_prepend(request.config.rootpath)
+    torch.multiprocessing.spawn(run_rank, (tmp_path / "store", place), RANKS)
