@@ -258,7 +258,8 @@ Status attention_bwd_cpu(const AttentionParams *p) {
     fill_tensor(&p->dv, 0);
   }
   fill_tensor(&p->dmask, 0);
-  const Backward job = {p, malloc((size_t)element_count(&p->lse) * sizeof(RowTerms))};
+  const int64_t rows = p->q.shape[0] * p->q.shape[1] * p->q.shape[2];
+  const Backward job = {p, malloc((size_t)rows * sizeof(RowTerms))};
   if (!job.terms) return fail(NO_MEMORY, "no memory for attention's row terms");
   const Status status = run_passes(&job);
   free(job.terms);

@@ -19,7 +19,8 @@ int64_t key_items(const AttentionParams *p) {
 // Only the range that belongs to `t` has a meaning.
 static Tile find_item(const AttentionParams *p, const Tensor *t, const Tensor *offsets,
                       int64_t item) {
-  const int64_t tiles = tiles_per_head(t, offsets), per_entry = ceil_div(t->shape[1], TILE);
+  const int64_t tiles = max64(tiles_per_head(t, offsets), 1),
+                per_entry = ceil_div(t->shape[1], TILE);
   // Alternating between the two ends evens out the threads' shares of a causal triangle.
   const int64_t turn = item % tiles, number = turn % 2 ? tiles - 1 - turn / 2 : turn / 2;
   const PackedTile found = given(offsets)

@@ -85,6 +85,15 @@ def _differentiate(
 _forward.differentiate(_save, _differentiate)
 
 
+def cast_operands(
+    q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Autocast, with one copy of a tensor that plays several parts."""
+    new_q = autocast(q, dtype)
+    new_k = new_q if k is q else autocast(k, dtype)
+    return new_q, new_k, new_k if v is k else autocast(v, dtype)
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -105,7 +114,7 @@ def _attend(
     check_tensor("k", k, "B", "TK", "H", "K")
     check_tensor("v", v, "B", "TK", "H", "V")
     if (dtype := autocast_dtype(q)) is not None:
-        q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
+        q, k, v = cast_operands(q, k, v, dtype)
     if scale is None:
         scale = (q.shape[3] or 1) ** -0.5
     cu_q, cu_k = (None, None) if cu_seqlens is None else _offsets(cu_seqlens)
