@@ -1,5 +1,6 @@
 """Attention, with every kind of masking in one function."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -85,13 +86,13 @@ def _differentiate(
 _forward.differentiate(_save, _differentiate)
 
 
-def cast_operands(
-    q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype
+def map_operands(
+    function: Callable[[Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Autocast, with one copy of a tensor that plays several parts."""
-    new_q = autocast(q, dtype)
-    new_k = new_q if k is q else autocast(k, dtype)
-    return new_q, new_k, new_k if v is k else autocast(v, dtype)
+    """Applies `function` to each, and only once to a tensor that plays several parts."""
+    new_q = function(q)
+    new_k = new_q if k is q else function(k)
+    return new_q, new_k, new_k if v is k else function(v)
 
 
 def _attend(
@@ -114,7 +115,7 @@ def _attend(
     check_tensor("k", k, "B", "TK", "H", "K")
     check_tensor("v", v, "B", "TK", "H", "V")
     if (dtype := autocast_dtype(q)) is not None:
-        q, k, v = cast_operands(q, k, v, dtype)
+        q, k, v = map_operands(lambda x: autocast(x, dtype), q, k, v)
     if scale is None:
         scale = (q.shape[3] or 1) ** -0.5
     cu_q, cu_k = (None, None) if cu_seqlens is None else _offsets(cu_seqlens)

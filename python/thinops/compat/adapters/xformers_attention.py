@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from thinops._checks import check_tensor
 from thinops._dispatch import autocast_dtype
 from thinops.blocksparse import Layout
-from thinops.ops.attention import attention, cast_operands
+from thinops.ops.attention import attention, map_operands
 
 
 class AttentionMask:
@@ -78,19 +78,26 @@ def _dropout_rate(dropout: nn.Module | None) -> float:
     raise NotImplementedError(f"dropout must be an nn.Dropout or None, got {dropout!r}")
 
 
+def _heads_as_batch(x: Tensor) -> Tensor:
+    batch, heads, rows, size = x.shape
+    return x.view(batch * heads, rows, 1, size)
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
     """Attention on [B, H, S, D] tensors, with a contiguous result."""
-    if (dtype := autocast_dtype(q)) is not None:
-        q, k, v = cast_operands(q, k, v, dtype)
-    batch, heads, rows, _ = q.shape
-    one_mask = mask is None or all(size == 1 for size in mask.shape[:-2])
-    folds = all(x.is_contiguous() and x.shape[:2] == (batch, heads) for x in (q, k, v))
-    if folds and one_mask and "layout" not in options:
+    one_mask = mask is None or mask.shape[:-2].numel() == 1
+    contiguous = q.is_contiguous() and k.is_contiguous() and v.is_contiguous()
+    leading = q.shape[:2]
+    if (
+        contiguous
+        and one_mask
+        and "layout" not in options
+        and k.shape[:2] == v.shape[:2] == leading
+    ):
         # With heads as batch entries, the result and the gradients need no transposing copy.
-        q, k, v = (x.view(batch * heads, x.shape[2], 1, x.shape[3]) for x in (q, k, v))
-        o: Tensor = attention(q, k, v, mask=mask, **options)
-        return o.view(batch, heads, rows, o.shape[3])
-    o = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask=mask, **options)
+        folded: Tensor = attention(*map_operands(_heads_as_batch, q, k, v), mask=mask, **options)
+        return folded.view(*leading, q.shape[2], v.shape[3])
+    o: Tensor = attention(*map_operands(lambda x: x.transpose(1, 2), q, k, v), mask=mask, **options)
     return o.transpose(1, 2).contiguous()
 
 
@@ -103,7 +110,7 @@ def _attend_3d_or_4d(
     heads = mask.shape[0] if mask is not None and mask.ndim == 3 else 1
     if heads == 0 or len(q) % heads:
         raise ValueError(f"att_mask's first axis must divide that of q ({len(q)}), got {heads}")
-    q, k, v = (x.unflatten(0, (len(x) // heads, heads)) for x in (q, k, v))
+    q, k, v = map_operands(lambda x: x.unflatten(0, (len(x) // heads, heads)), q, k, v)
     return _attend(q, k, v, mask, **options).flatten(0, 1)
 
 
