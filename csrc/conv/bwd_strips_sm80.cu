@@ -1,0 +1,143 @@
+// The backward pass for channel-last tensors and widths up to 8, in strips (see strips.cuh).
+// Each token recomputes its pre-activation, forms g = dy * act'(pre), and spreads it over its taps:
+// into dx of the last W tokens, the oldest of which is then complete, and into the run's partial
+// sums of dweight and dbias. So the walk goes on for W - 1 tokens after the run, and dx leaves W -
+// 1 steps late. Tokens that read an initial state are left to conv_bwd_finish_sm80.
+#include "conv/strips.cuh"
+
+struct StripBackward {
+  ConvBackward conv;
+  StripPlan plan;
+  float *partials;
+  bool x_vectors, dy_vectors, dx_vectors, dresidual_vectors;
+};
+
+// A token's mask is repeated this far up if the token belongs to the run.
+constexpr int OWNED = 8;
+
+template <int W>
+struct Gradients {
+  float dx[W][QUAD];  // by step modulo W
+  float dweight[W][QUAD], dbias[QUAD];
+};
+
+template <typename T, int W>
+DEVICE void backward_stage(Filter<W> *filter, Gradients<W> *sums, Stage<T> *slot, int stage,
+                           uint32_t masks, bool activate) {
+#pragma unroll
+  for (int row = 0; row < STAGE; row++) {
+    const uint32_t taps = taps_of_row(masks, stage, row);
+    float pre[QUAD], g[QUAD];
+    filter_row(filter, slot, row, taps, pre);
+    read_quad(slot + 1, row, g);
+#pragma unroll
+    for (int c = 0; c < QUAD; c++) {
+      if (activate) g[c] *= silu_slope(pre[c]);
+      sums->dx[row % W][c] = taps & 1 ? filter->weights[0][c] * g[c] : 0;
+      if (taps >> OWNED & 1) sums->dbias[c] += g[c];
+#pragma unroll
+      for (int k = 0; k < W; k++) {
+        const int source = (row + W - k) % W;
+        if (k > 0 && taps >> k & 1)
+          sums->dx[source][c] = fmaf(filter->weights[k][c], g[c], sums->dx[source][c]);
+        if (taps >> (OWNED + k) & 1)
+          sums->dweight[k][c] = fmaf(filter->inputs[source][c], g[c], sums->dweight[k][c]);
+      }
+    }
+    write_quad(slot, row, sums->dx[(row + 1) % W]);
+  }
+}
+
+DEVICE void write_partial(float *line, const Walk *walk, const float *quad) {
+  const int first = lane_index() * QUAD;
+  if (walk->channels == STRIP && (uintptr_t)line % 16 == 0) {
+    *(uint4 *)(line + first) = pack_vector<float>(quad);
+    return;
+  }
+#pragma unroll
+  for (int c = 0; c < QUAD; c++) {
+    if (first + c < walk->channels) line[first + c] = quad[c];
+  }
+}
+
+template <int W>
+DEVICE void write_partials(const StripBackward *params, const Walk *walk,
+                           const Gradients<W> *sums) {
+  const int64_t width = params->conv.in.weight.shape[1], channels = params->conv.in.x.shape[2];
+  float *part = params->partials + walk->part * (width + 1) * channels + walk->channel;
+#pragma unroll
+  for (int k = 0; k < W; k++) {
+    if (k < width) write_partial(part + k * channels, walk, sums->dweight[k]);
+  }
+  write_partial(part + width * channels, walk, sums->dbias);
+}
+
+template <typename T, int W>
+static __global__ void __launch_bounds__(32 * STRIP_WARPS, W == 4 ? 3 : 2)
+    conv_bwd_strips(const __grid_constant__ StripBackward params) {
+  const ConvBackward *p = &params.conv;
+  const unsigned warp = blockIdx.x * STRIP_WARPS + warp_in_block();
+  if (warp >= params.plan.warps) return;
+  const Walk walk = open_walk<W>(&p->in.x, &params.plan, warp, W - 1);
+  Stage<T> *ring = (Stage<T> *)dynamic_shared() + warp_in_block() * DEPTH<T> * 2;
+  const Lines<T> inputs[] = {open_lines<T>(&p->in.x, params.x_vectors, &walk),
+                             open_lines<T>(&p->dy, params.dy_vectors, &walk)};
+#pragma unroll 1
+  for (int stage = 0; stage < DEPTH<T>; stage++)
+    fetch_slot<T, 2>(inputs, &walk, stage, ring + stage * 2);
+
+  const Lines<T> dx = open_lines<T>(&p->dx, params.dx_vectors, &walk, W - 1);
+  Filter<W> filter = open_filter<W>(&p->in, &walk);
+  TapScanner scanner = open_scanner(&p->in, walk.first);
+  Gradients<W> sums = {};
+  uint32_t scanned = 0, masks = 0;
+  const int steps = walk.run_end + W - 1;
+  for (int stage = 0, at = 0; stage * STAGE < steps;
+       stage++, at = at + 1 == DEPTH<T> ? 0 : at + 1) {
+    Stage<T> *slot = ring + at * 2;
+    if (stage % STAGES_PER_SCAN == 0) {
+      const int step = stage * STAGE + lane_index();
+      scanned = scan_taps<W>(&p->in, &scanner, walk.batch, walk.first + stage * STAGE);
+      masks = reads_state(&p->in, scanned) ? 0 : scanned;
+      if (step >= W - 1 && step < walk.run_end) masks |= masks << OWNED;
+    }
+    copy_async_wait<DEPTH<T> - 1>();
+    __syncwarp();
+    // A branch for the whole stage lets its rows overlap.
+    if (p->in.silu) {
+      backward_stage<T, W>(&filter, &sums, slot, stage, masks, true);
+    } else {
+      backward_stage<T, W>(&filter, &sums, slot, stage, masks, false);
+    }
+    flush_stage(&dx, &walk, stage, given(&p->dx) ? rows_between(stage, 2 * (W - 1), steps) : 0,
+                slot);
+    if (given(&p->dresidual)) {
+      const Lines<T> dresidual = open_lines<T>(&p->dresidual, params.dresidual_vectors, &walk);
+      clear_rows(slot + 1, rows_of_vote(stage, scanned == 0));
+      flush_stage(&dresidual, &walk, stage, rows_between(stage, W - 1, walk.run_end), slot + 1);
+    }
+    fetch_slot<T, 2>(inputs, &walk, stage + DEPTH<T>, slot);
+  }
+  if (params.partials) write_partials(&params, &walk, &sums);
+}
+
+template <typename T, int W>
+static Status launch_strips(const ConvBackward *p, const Call *call) {
+  StripBackward params = {*p};
+  TRY(plan_strips(&p->in.x, 2 * (W - 1), 12 * call->multiprocessors, 32, &params.plan));
+  params.x_vectors = rows_are_vectors(&p->in.x);
+  params.dy_vectors = rows_are_vectors(&p->dy);
+  params.dx_vectors = rows_are_vectors(&p->dx);
+  params.dresidual_vectors = rows_are_vectors(&p->dresidual);
+  const int64_t parts = p->in.x.shape[0] * params.plan.runs_per_row;
+  TRY(conv_partials_sm80(p, call, parts, &params.partials));
+  const Grid grid = {ceil_div(params.plan.warps, STRIP_WARPS), 32 * STRIP_WARPS,
+                     STRIP_WARPS * DEPTH<T> * 2 * (int)sizeof(Stage<T>)};
+  TRY((launch<conv_bwd_strips<T, W>>(call, grid, params)));
+  return conv_bwd_finish_sm80(p, call, parts, params.partials);
+}
+
+Status conv_bwd_strips_sm80(const ConvBackward *p, const Call *call) {
+  return WITH_FLOAT_TYPE(p->in.x.dtype, p->in.weight.shape[1] <= 4 ? launch_strips<T, 4>(p, call)
+                                                                   : launch_strips<T, 8>(p, call));
+}

@@ -1,0 +1,272 @@
+// How the channel-last kernels move data. A warp works alone on a strip of 128 channels, four to a
+// lane, and walks a run of tokens in stages of eight. Each tensor that it reads has a ring of
+// stages in shared memory, filled ahead by asynchronous copies. Results overwrite their stage and
+// leave from there, so only the two copy functions know about strides and alignment. A "step"
+// counts tokens from the start of the walk, which is W - 1 before the run.
+#pragma once
+
+#include "conv/general.cuh"
+#include "conv/taps.cuh"
+#include "cuda/ptx/memory.cuh"
+
+constexpr int QUAD = 4, STRIP = 32 * QUAD, STAGE = 8, STRIP_WARPS = 4;
+constexpr int STAGES_PER_SCAN = 32 / STAGE;
+
+template <typename T>
+struct __align__(sizeof(T) * QUAD) Quad {
+  T at[QUAD];
+};
+
+template <typename T>
+struct Stage {
+  Quad<T> rows[STAGE][32];
+};
+
+struct StripPlan {
+  unsigned strips, runs_per_row, warps;
+  int run;  // tokens
+};
+
+// The slots in a ring.
+template <typename T>
+constexpr int DEPTH = is_f32<T> ? 2 : 3;
+
+// Cuts rows into runs so that there are about `warps` in all, within the limits on stages. A walk
+// takes `halo` more steps than its run has tokens.
+static inline Status plan_strips(const Tensor *x, int halo, int64_t warps, int most_stages,
+                                 StripPlan *plan) {
+  const int64_t strips = ceil_div(x->shape[2], STRIP), columns = x->shape[0] * strips;
+  const int64_t tokens = ceil_div(x->shape[1], max64(warps / max64(columns, 1), 1));
+  const int64_t stages =
+      clamp64(ceil_div(tokens + halo, STAGE), ceil_div(2 * halo, STAGE), most_stages);
+  const int64_t run = stages * STAGE - halo, runs = ceil_div(x->shape[1], run);
+  REQUIRE(columns * runs <= INT32_MAX, "x is too large: it needs %lld warps",
+          (long long)(columns * runs));
+  *plan = {(unsigned)strips, (unsigned)runs, (unsigned)(columns * runs), (int)run};
+  return OK;
+}
+
+struct Walk {
+  int64_t batch, channel;
+  int64_t first;   // the token of step 0, which may be negative
+  unsigned part;   // the run's number among all runs
+  int channels;    // at most STRIP
+  int begin, end;  // the steps that have a token
+  int run_end;     // the step after the run's last token
+};
+
+// The shuffle tells the compiler that the whole warp agrees.
+DEVICE unsigned warp_in_block() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+
+template <int W>
+DEVICE Walk open_walk(const Tensor *x, const StripPlan *plan, unsigned warp, int lookahead) {
+  Walk walk;
+  walk.part = warp / plan->strips;
+  walk.channel = (int64_t)(warp % plan->strips) * STRIP;
+  walk.channels = (int)min64(STRIP, x->shape[2] - walk.channel);
+  walk.batch = walk.part / plan->runs_per_row;
+  walk.first = (int64_t)(walk.part % plan->runs_per_row) * plan->run - (W - 1);
+  walk.begin = (int)max64(-walk.first, 0);
+  walk.end = (int)min64(W - 1 + plan->run + lookahead, x->shape[1] - walk.first);
+  walk.run_end = min(W - 1 + plan->run, walk.end);
+  return walk;
+}
+
+// A bit for each row of the stage whose step lies in [begin, end).
+DEVICE uint32_t rows_between(int stage, int begin, int end) {
+  const int low = min(max(begin - stage * STAGE, 0), STAGE);
+  const int high = min(max(end - stage * STAGE, 0), STAGE);
+  return ((1U << high) - 1) >> low << low;
+}
+
+// The stage's eight bits of a vote by the lanes of a scan.
+DEVICE uint32_t rows_of_vote(int stage, bool vote) {
+  return __ballot_sync(ALL_LANES, vote) >> stage % STAGES_PER_SCAN * STAGE & 0xff;
+}
+
+DEVICE uint32_t taps_of_row(uint32_t scanned, int stage, int row) {
+  return __shfl_sync(ALL_LANES, scanned, stage % STAGES_PER_SCAN * STAGE + row);
+}
+
+// A warp's view of a [B, T, D] tensor.
+template <typename T>
+struct Lines {
+  T *origin;  // step 0; with vectors, this lane's first one
+  const Tensor *tensor;
+  bool vectors;
+};
+
+template <typename T>
+constexpr int LANES_PER_ROW = STRIP / VECTOR_LENGTH<T>;
+template <typename T>
+constexpr int ROWS_PER_COPY = 32 / LANES_PER_ROW<T>;
+
+template <typename T>
+DEVICE int lane_channel() {
+  return lane_index() % LANES_PER_ROW<T> * VECTOR_LENGTH<T>;
+}
+
+// `delay` moves the tensor's tokens to later steps.
+template <typename T>
+DEVICE Lines<T> open_lines(const Tensor *tensor, bool vectors, const Walk *walk, int delay = 0) {
+  const int row = vectors ? lane_index() / LANES_PER_ROW<T> : 0;
+  const int channel = vectors ? lane_channel<T>() : 0;
+  return {(T *)tensor->data +
+              offset_of(tensor, walk->batch, walk->first - delay + row, walk->channel + channel),
+          tensor, vectors};
+}
+
+// Bit i * ROWS_PER_COPY says whether this lane takes part in a stage's i-th copy of vectors.
+template <typename T>
+DEVICE uint32_t lane_rows(const Walk *walk, uint32_t rows) {
+  return lane_channel<T>() < walk->channels ? rows >> lane_index() / LANES_PER_ROW<T> : 0;
+}
+
+// Rows without a token keep whatever they held: no tap reads them.
+template <typename T>
+DEVICE void fetch_stage(const Lines<T> *lines, const Walk *walk, int stage, Stage<T> *to) {
+  const int64_t stride = lines->tensor->stride[1];
+  const T *from = lines->origin + stage * STAGE * stride;
+  const uint32_t rows = rows_between(stage, walk->begin, walk->end);
+  if (lines->vectors) {
+    const uint32_t own = lane_rows<T>(walk, rows);
+#pragma unroll
+    for (int row = 0; row < STAGE; row += ROWS_PER_COPY<T>, from += ROWS_PER_COPY<T> * stride) {
+      if (own >> row & 1) copy_async(shared_address(to->rows[row]) + 16 * lane_index(), from);
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int c = lane_index(); c < walk->channels; c += 32) {
+    const T *source = from + c * lines->tensor->stride[2];
+    T column[STAGE];
+#pragma unroll
+    for (int row = 0; row < STAGE; row++, source += stride)
+      column[row] = rows >> row & 1 ? *source : T{};
+#pragma unroll
+    for (int row = 0; row < STAGE; row++) ((T *)to->rows[row])[c] = column[row];
+  }
+}
+
+// A slot of the ring holds a stage of each input.
+template <typename T, int INPUTS>
+DEVICE void fetch_slot(const Lines<T> *inputs, const Walk *walk, int stage, Stage<T> *slot) {
+#pragma unroll
+  for (int i = 0; i < INPUTS; i++) {
+    if (stage * STAGE < walk->end) fetch_stage(&inputs[i], walk, stage, slot + i);
+  }
+  copy_async_commit();
+}
+
+template <typename T>
+DEVICE void flush_stage(const Lines<T> *lines, const Walk *walk, int stage, uint32_t rows,
+                        const Stage<T> *from) {
+  const int64_t stride = lines->tensor->stride[1];
+  T *to = lines->origin + stage * STAGE * stride;
+  __syncwarp();
+  if (lines->vectors) {
+    const uint32_t own = lane_rows<T>(walk, rows);
+#pragma unroll
+    for (int row = 0; row < STAGE; row += ROWS_PER_COPY<T>, to += ROWS_PER_COPY<T> * stride) {
+      const uint4 vector = load_shared(shared_address(from->rows[row]) + 16 * lane_index());
+      if (own >> row & 1) *(uint4 *)to = vector;
+    }
+  } else {
+#pragma unroll 1
+    for (int c = lane_index(); c < walk->channels; c += 32) {
+      T *target = to + c * lines->tensor->stride[2];
+#pragma unroll
+      for (int row = 0; row < STAGE; row++, target += stride) {
+        if (rows >> row & 1) *target = ((const T *)from->rows[row])[c];
+      }
+    }
+  }
+  __syncwarp();
+}
+
+template <typename T>
+DEVICE void clear_rows(Stage<T> *stage, uint32_t rows) {
+#pragma unroll 1
+  for (; rows; rows &= rows - 1) stage->rows[__ffs(rows) - 1][lane_index()] = {};
+}
+
+template <typename T>
+DEVICE void read_quad(const Stage<T> *stage, int row, float *out) {
+  const Quad<T> *quad = &stage->rows[row][lane_index()];
+  if constexpr (is_f32<T>) {
+    unpack_vector<T>(*(const uint4 *)quad, out);
+  } else {
+    const uint2 words = *(const uint2 *)quad;
+    const float2 low = unpack_pair<T>(words.x), high = unpack_pair<T>(words.y);
+    out[0] = low.x, out[1] = low.y, out[2] = high.x, out[3] = high.y;
+  }
+}
+
+template <typename T>
+DEVICE void write_quad(Stage<T> *stage, int row, const float *in) {
+  Quad<T> *quad = &stage->rows[row][lane_index()];
+  if constexpr (is_f32<T>) {
+    *(uint4 *)quad = pack_vector<T>(in);
+  } else {
+    *(uint2 *)quad = make_uint2(pack_pair<T>(in[0], in[1]), pack_pair<T>(in[2], in[3]));
+  }
+}
+
+// A lane's weights by tap, its biases, and its last W inputs by step modulo W.
+template <int W>
+struct Filter {
+  float weights[W][QUAD], bias[QUAD], inputs[W][QUAD];
+};
+
+// Channels and taps that do not exist repeat ones that do, and are never used.
+template <typename Weight, int TAPS>
+DEVICE void load_taps(const Tensor *tensor, int64_t width, const Walk *walk, float (*out)[QUAD]) {
+  const int first = min(lane_index() * QUAD, walk->channels - 1);
+  const Weight *line =
+      (const Weight *)tensor->data + offset_of(tensor, walk->channel + first, width - 1, 0);
+#pragma unroll
+  for (int c = 0; c < QUAD; c++) {
+    const Weight *tap = line;
+#pragma unroll
+    for (int k = 0; k < TAPS; k++) {
+      out[k][c] = to_float(*tap);
+      tap -= k + 1 < width ? tensor->stride[1] : 0;
+    }
+    line += first + c + 1 < walk->channels ? tensor->stride[0] : 0;
+  }
+}
+
+// The dtype is tested outside the loads, so that they are all in flight together.
+template <int TAPS>
+DEVICE void load_any_taps(const Tensor *tensor, int64_t width, const Walk *walk,
+                          float (*out)[QUAD]) {
+  if (tensor->dtype == F32)
+    load_taps<float, TAPS>(tensor, width, walk, out);
+  else if (tensor->dtype == BF16)
+    load_taps<bf16, TAPS>(tensor, width, walk, out);
+  else if (tensor->dtype == F16)
+    load_taps<f16, TAPS>(tensor, width, walk, out);
+}
+
+template <int W>
+DEVICE Filter<W> open_filter(const ConvInputs *in, const Walk *walk) {
+  Filter<W> filter = {};
+  load_any_taps<W>(&in->weight, in->weight.shape[1], walk, filter.weights);
+  load_any_taps<1>(&in->bias, 1, walk, &filter.bias);
+  return filter;
+}
+
+// Takes in a row of x and gives its pre-activation, which is garbage for a token without taps.
+template <typename T, int W>
+DEVICE void filter_row(Filter<W> *filter, const Stage<T> *x, int row, uint32_t taps, float *pre) {
+  read_quad(x, row, filter->inputs[row % W]);
+#pragma unroll
+  for (int c = 0; c < QUAD; c++) {
+    pre[c] = filter->bias[c];
+#pragma unroll
+    for (int k = 0; k < W; k++) {
+      if (k == 0 || taps >> k & 1)
+        pre[c] = fmaf(filter->weights[k][c], filter->inputs[(row + W - k) % W][c], pre[c]);
+    }
+  }
+}
