@@ -1,3 +1,31 @@
+#include "nsa/nsa.h"
+
 #include "binding/binding.h"
 
-PyMethodDef nsa_methods[] = {{0}};
+#define SELECT_INPUTS                                                     \
+  FIELD(SelectParams, q), FIELD(SelectParams, k), FIELD(SelectParams, v), \
+      NAMED_FIELD(SelectParams, branches[0].gate, "g_slc", true),         \
+      NAMED_FIELD(SelectParams, branches[1].o, "o_cmp", true),            \
+      NAMED_FIELD(SelectParams, branches[1].gate, "g_cmp", true),         \
+      NAMED_FIELD(SelectParams, branches[2].o, "o_swa", true),            \
+      NAMED_FIELD(SelectParams, branches[2].gate, "g_swa", true),         \
+      NAMED_FIELD(SelectParams, indices, "block_indices", false),         \
+      NAMED_FIELD(SelectParams, counts, "block_counts", true),            \
+      NAMED_FIELD(SelectParams, cu_q, "cu_seqlens", true),                \
+      NAMED_FIELD(SelectParams, cu_k, "the keys' cu_seqlens", true),      \
+      NAMED_FIELD(SelectParams, block, "block_size", false), FIELD(SelectParams, scale)
+
+ENTRY_POINT(nsa_select_fwd, SelectParams, SELECT_INPUTS, FIELD(SelectParams, out),
+            NAMED_FIELD(SelectParams, branches[0].o, "o_slc", true), FIELD(SelectParams, lse))
+
+ENTRY_POINT(nsa_select_bwd, SelectParams, SELECT_INPUTS,
+            NAMED_FIELD(SelectParams, branches[0].o, "o_slc", false), FIELD(SelectParams, lse),
+            FIELD(SelectParams, dout), FIELD(SelectParams, deterministic),
+            OPTIONAL(SelectParams, dq), OPTIONAL(SelectParams, dk), OPTIONAL(SelectParams, dv),
+            NAMED_FIELD(SelectParams, branches[0].d_gate, "dg_slc", true),
+            NAMED_FIELD(SelectParams, branches[1].d_o, "do_cmp", true),
+            NAMED_FIELD(SelectParams, branches[1].d_gate, "dg_cmp", true),
+            NAMED_FIELD(SelectParams, branches[2].d_o, "do_swa", true),
+            NAMED_FIELD(SelectParams, branches[2].d_gate, "dg_swa", true))
+
+PyMethodDef nsa_methods[] = {METHOD(nsa_select_fwd), METHOD(nsa_select_bwd), {0}};

@@ -1,0 +1,124 @@
+#include "nsa/nsa.h"
+
+#include <inttypes.h>
+
+#include "core/check.h"
+
+// The weights of one token, 2 bytes for each key and head, must be numbered by 32 bits.
+#define MAX_TOKEN_WEIGHTS (1LL << 29)
+
+static Status check_block(int64_t block) {
+  REQUIRE(block == 16 || block == 32 || block == 64 || block == 128,
+          "block_size must be 16, 32, 64 or 128, got %" PRId64, block);
+  return OK;
+}
+
+static Status check_head_size(const Tensor *t) {
+  REQUIRE(t->shape[3] >= 1 && t->shape[3] <= NSA_MAX_HEAD_SIZE,
+          "%s must have a head size from 1 to %d, got %" PRId64, t->name, NSA_MAX_HEAD_SIZE,
+          t->shape[3]);
+  return OK;
+}
+
+static Status check_token_count(const Tensor *t) {
+  REQUIRE(element_count(t) == 0 || t->shape[0] * t->shape[1] * t->shape[2] <= INT32_MAX,
+          "%s must have fewer than 2^31 heads in all", t->name);
+  REQUIRE(t->shape[1] <= NSA_MAX_LENGTH, "%s must have at most %d tokens, got %" PRId64, t->name,
+          NSA_MAX_LENGTH, t->shape[1]);
+  return OK;
+}
+
+static Status check_queries_and_keys(const Tensor *q, const Tensor *k) {
+  TRY(check_dtype(q, FLOAT_DTYPES));
+  TRY(CHECK_SHAPE(q, "[B, TQ, HQ, K]", ANY_SIZE, ANY_SIZE, ANY_SIZE, ANY_SIZE));
+  TRY(check_same_dtype(k, q));
+  TRY(CHECK_SHAPE(k, "[B, TK, H, K]", q->shape[0], ANY_SIZE, ANY_SIZE, q->shape[3]));
+  TRY(check_head_size(q));
+  TRY(check_token_count(q));
+  TRY(check_token_count(k));
+  REQUIRE(k->shape[2] > 0 && q->shape[2] > 0 && q->shape[2] % k->shape[2] == 0,
+          "the heads of q must be a positive multiple of those of k, got %" PRId64 " and %" PRId64,
+          q->shape[2], k->shape[2]);
+  return OK;
+}
+
+// Both or neither are given, for the same number of sequences.
+static Status check_same_sequences(const Tensor *a, const Tensor *b) {
+  REQUIRE(given(a) == given(b), "%s and %s must be given together", a->name, b->name);
+  REQUIRE(a->shape[0] == b->shape[0],
+          "%s and %s must have the same length, got %" PRId64 " and %" PRId64, a->name, b->name,
+          a->shape[0], b->shape[0]);
+  REQUIRE(a->shape[0] <= NSA_MAX_LENGTH, "%s must have at most %d offsets", a->name, NSA_MAX_LENGTH);
+  return OK;
+}
+
+static Status check_per_head(const Tensor *t, const Tensor *q, unsigned dtypes) {
+  TRY(check_dtype(t, dtypes));
+  return CHECK_SHAPE(t, "[B, TQ, HQ]", q->shape[0], q->shape[1], q->shape[2]);
+}
+
+static Status check_like_output(const Tensor *t, const SelectParams *p) {
+  TRY(check_same_dtype(t, &p->q));
+  return CHECK_SHAPE(t, "[B, TQ, HQ, V]", p->q.shape[0], p->q.shape[1], p->q.shape[2],
+                     p->v.shape[3]);
+}
+
+static Status check_gradient(const Tensor *gradient, const Tensor *of) {
+  REQUIRE(!given(gradient) || given(of), "%s needs %s", gradient->name, of->name);
+  TRY(check_like(gradient, of));
+  return check_contiguous(gradient);
+}
+
+static Status check_slots(const SelectParams *p) {
+  const int64_t batch = p->q.shape[0], rows = p->q.shape[1], heads = p->k.shape[2];
+  TRY(check_dtype(&p->indices, INDEX_DTYPES));
+  TRY(CHECK_SHAPE(&p->indices, "[B, TQ, H, S]", batch, rows, heads, ANY_SIZE));
+  TRY(check_dtype(&p->counts, INDEX_DTYPES));
+  TRY(CHECK_SHAPE(&p->counts, "[B, TQ, H]", batch, rows, heads));
+  TRY(check_block(p->block));
+  const int64_t most = MAX_TOKEN_WEIGHTS / p->block / (p->q.shape[2] / heads);
+  REQUIRE(p->indices.shape[3] <= most, "%s must have at most %" PRId64 " slots, got %" PRId64,
+          p->indices.name, most, p->indices.shape[3]);
+  return OK;
+}
+
+static Status check_selection(const SelectParams *p, const Call *call) {
+  const Tensor *q = &p->q, *k = &p->k;
+  TRY(check_queries_and_keys(q, k));
+  TRY(check_same_dtype(&p->v, q));
+  TRY(CHECK_SHAPE(&p->v, "[B, TK, H, V]", k->shape[0], k->shape[1], k->shape[2], ANY_SIZE));
+  TRY(check_head_size(&p->v));
+  TRY(check_slots(p));
+  for (const Branch *branch = p->branches; branch < p->branches + BRANCHES; branch++) {
+    TRY(check_like_output(&branch->o, p));
+    TRY(check_per_head(&branch->gate, q, FLOAT_DTYPES));
+  }
+  TRY(check_per_head(&p->lse, q, DTYPE_BIT(F32)));
+  TRY(check_offsets(call, &p->cu_q, q->shape[0], q->shape[1]));
+  TRY(check_offsets(call, &p->cu_k, k->shape[0], k->shape[1]));
+  return check_same_sequences(&p->cu_q, &p->cu_k);
+}
+
+Status nsa_select_fwd(SelectParams *p, const Call *call) {
+  TRY(check_selection(p, call));
+  TRY(check_like_output(&p->out, p));
+  TRY(check_contiguous(&p->out));
+  TRY(check_contiguous(&p->branches[0].o));
+  TRY(check_contiguous(&p->lse));
+  if (element_count(&p->q) == 0) return OK;
+  return call->path == PATH_CPU ? select_fwd_cpu(p) : ON_CUDA(select_fwd_cuda(p, call));
+}
+
+Status nsa_select_bwd(SelectParams *p, const Call *call) {
+  TRY(check_selection(p, call));
+  TRY(check_like_output(&p->dout, p));
+  TRY(check_gradient(&p->dq, &p->q));
+  TRY(check_gradient(&p->dk, &p->k));
+  TRY(check_gradient(&p->dv, &p->v));
+  for (const Branch *branch = p->branches; branch < p->branches + BRANCHES; branch++) {
+    TRY(check_gradient(&branch->d_o, &branch->o));
+    TRY(check_gradient(&branch->d_gate, &branch->gate));
+    if (given(&branch->d_gate)) TRY(check_given(&branch->o));
+  }
+  return call->path == PATH_CPU ? select_bwd_cpu(p) : ON_CUDA(select_bwd_cuda(p, call));
+}

@@ -1,0 +1,184 @@
+// Sizes selection's work on CUDA, and launches its kernels chunk by chunk.
+#include "nsa/plan.h"
+
+#include <stdlib.h>
+
+#include "cuda/device.h"
+
+#ifdef THINOPS_CUDA
+static int64_t tune(const char *name, int64_t value) {
+  const char *text = getenv(name);
+  return text ? atoll(text) : value;
+}
+
+#define SCRATCH_BYTES (tune("NSA_SCRATCH", 1024) << 20)  // of weights
+#define WINDOW_BYTES (tune("NSA_WINDOW", 12) << 20)  // of queries, and in backward of dout too
+#define ITEM_ROWS tune("NSA_ITEM", 4096)
+#define FEWEST_ITEM_ROWS 256
+#define ITEMS_PER_MULTIPROCESSOR 8
+
+static Divisor divisor(int by) {
+  int bits = 0;
+  while ((1LL << bits) < by) bits++;
+  return (Divisor){(uint32_t)ceil_div(1LL << (31 + bits), by), 31 + bits};
+}
+
+// The tensor-core kernels address a head's rows by 32-bit counts of 16 bytes.
+static bool within_reach(const Tensor *t) {
+  return t->shape[1] * t->stride[1] + t->shape[2] * t->stride[2] < 8LL * UINT32_MAX;
+}
+
+static bool on_tensor_cores(const SelectParams *p) {
+  return p->q.dtype != F32 && p->indices.shape[3] > 0 && element_count(&p->k) > 0 &&
+         within_reach(&p->q) && within_reach(&p->dout);
+}
+
+static Status align_inputs(SelectParams *p, const Call *call) {
+  Tensor *inputs[] = {&p->q, &p->k, &p->v, &p->dout};
+  for (int i = 0; i < COUNT_OF(inputs) && p->q.dtype != F32; i++)
+    TRY(cuda_align_rows(call, inputs[i]));
+  return OK;
+}
+
+static int64_t token_weight_bytes(const Plan *plan) {
+  return 2LL * plan->slots * plan->group * plan->piece;
+}
+
+// Results repeat if each element of dk and dv has one writer per launch: that is, if lists are not
+// cut, and a chunk never holds two windows of one head.
+static void size_windows(Plan *plan, const Call *call) {
+  const SelectParams *p = &plan->p;
+  const int64_t rows = p->q.shape[1], lines = p->k.shape[0] * p->k.shape[2];
+  const int64_t room = max64(SCRATCH_BYTES / token_weight_bytes(plan), 1);
+  const int64_t token_bytes = 2LL * plan->group * (p->q.shape[3] + p->dout.shape[3]);
+  // The second term keeps a window's counters from outnumbering its pairs.
+  const int64_t cached = max64(WINDOW_BYTES / token_bytes, plan->pieces / plan->slots);
+  const int64_t most = min64(p->deterministic ? rows : round_up(cached + 1, 32), room);
+  plan->window_tokens = (int)min64(round_up(ceil_div(rows, ceil_div(rows, most)), 32), most);
+  plan->window_tokens = (int)min64(plan->window_tokens, rows);
+  plan->window_pairs = plan->window_tokens * plan->slots;
+  plan->windows_per_head = (int)ceil_div(rows, plan->window_tokens);
+  plan->windows = (int)(lines * plan->windows_per_head);
+  const bool alone = p->deterministic && plan->windows_per_head > 1;
+  const int64_t chunks = ceil_div(plan->windows, alone ? 1 : room / plan->window_tokens);
+  plan->chunk_windows = (int)ceil_div(plan->windows, chunks);
+
+  const int64_t chunk_rows = (int64_t)plan->chunk_windows * plan->window_pairs * plan->group;
+  const int64_t share = chunk_rows / call->multiprocessors / ITEMS_PER_MULTIPROCESSOR;
+  const int64_t item_rows = clamp64(share, FEWEST_ITEM_ROWS, ITEM_ROWS);
+  plan->item_entries = p->deterministic ? plan->window_pairs : (int)ceil_div(item_rows, plan->group);
+  plan->chunk_items = plan->chunk_windows * (min64(plan->pieces, plan->window_pairs) +
+                                             plan->window_pairs / plan->item_entries);
+}
+
+static int chunk_count(const Plan *plan) {
+  return (int)ceil_div(plan->windows, plan->chunk_windows);
+}
+
+static void *carve(char **next, int64_t bytes) {
+  *next += bytes;
+  return *next - bytes;
+}
+
+// One allocation, since each costs a call into torch.
+static Status allocate(Plan *plan, const Call *call, bool weights, bool peaks) {
+  const int64_t counters = (int64_t)plan->pieces * plan->lists;
+  const int64_t tokens = (int64_t)plan->chunk_windows * plan->window_tokens;
+  const int64_t pair_bytes = round_up(4LL * plan->windows * plan->window_pairs, 256);
+  const int64_t weight_bytes = weights ? round_up(tokens * token_weight_bytes(plan), 256) : 0;
+  const int64_t peak_bytes = peaks ? round_up(8 * tokens * plan->slots * plan->group, 256) : 0;
+  const int64_t item_bytes = chunk_count(plan) * plan->chunk_items * (int64_t)sizeof(Item);
+  const int64_t queue_bytes = chunk_count(plan) * (int64_t)sizeof(Queue);
+  const int64_t counter_bytes = counters > SHARED_COUNTERS ? 4 * counters * plan->windows : 0;
+  void *memory;
+  TRY(scratch(call,
+              weight_bytes + peak_bytes + 2 * pair_bytes + item_bytes + queue_bytes + counter_bytes,
+              &memory));
+  char *next = memory;
+  if (weights) plan->weights = carve(&next, weight_bytes);
+  if (peaks) plan->peaks = carve(&next, peak_bytes);
+  plan->chosen = carve(&next, pair_bytes);
+  plan->entries = carve(&next, pair_bytes);
+  plan->items = carve(&next, item_bytes);
+  plan->queues = carve(&next, queue_bytes);
+  if (counter_bytes) plan->counters = carve(&next, counter_bytes);
+  return cuda_zero(call, plan->queues, queue_bytes);
+}
+
+static Status index_pairs(Plan *plan, const Call *call, bool weights, bool peaks) {
+  const SelectParams *p = &plan->p;
+  plan->piece = (int)min64(p->block, MAX_PIECE);
+  plan->piece_log2 = __builtin_ctz((unsigned)plan->piece);
+  plan->pieces = (int)key_tile_count(p, plan->piece);
+  plan->group = group_size(&p->q, &p->k);
+  plan->slots = (int)(p->indices.shape[3] * p->block / plan->piece);
+  plan->by_group = divisor(plan->group);
+  plan->by_slots = divisor(plan->slots);
+  plan->lists = p->deterministic ? INDEX_WARPS : 1;
+  size_windows(plan, call);
+  TRY(allocate(plan, call, weights, peaks));
+  return select_index(plan, call);
+}
+
+Status select_fwd_cuda(SelectParams *p, const Call *call) {
+  TRY(align_inputs(p, call));
+  if (!on_tensor_cores(p)) return select_plain_fwd(p, call);
+  Plan plan = {.p = *p};
+  TRY(index_pairs(&plan, call, true, true));
+  for (; plan.chunk < chunk_count(&plan); plan.chunk++) {
+    TRY(call->path == PATH_SM90 ? ON_SM90(select_scores_sm90(&plan, call))
+                                : select_scores_sm80(&plan, call));
+    TRY(select_blend(&plan, call, true));
+  }
+  return OK;
+}
+
+// Zeroed fp32 memory in which `gradient` is summed.
+static Status start_sums(const Call *call, const Tensor *gradient, float **sums) {
+  if (element_count(gradient) == 0) return OK;
+  void *memory = gradient->data;
+  if (gradient->dtype != F32) TRY(scratch(call, 4 * element_count(gradient), &memory));
+  *sums = memory;
+  return cuda_zero(call, memory, 4 * element_count(gradient));
+}
+
+static Status finish_sums(const Call *call, const Tensor *gradient, float *sums) {
+  if (!sums || sums == gradient->data) return OK;
+  Tensor from = *gradient;
+  from.dtype = F32, from.data = sums;
+  return cuda_copy(call, gradient, &from);
+}
+
+static Status run_backward_chunks(Plan *plan, const Call *call) {
+  const bool fast = on_tensor_cores(&plan->p), wants_dq = given(&plan->p.dq);
+  TRY(index_pairs(plan, call, fast && wants_dq, false));
+  for (; plan->chunk < chunk_count(plan); plan->chunk++) {
+    if (!fast) {
+      TRY(select_plain_bwd(plan, call));
+      continue;
+    }
+    TRY(call->path == PATH_SM90 ? ON_SM90(select_key_gradients_sm90(plan, call))
+                                : select_key_gradients_sm80(plan, call));
+    if (wants_dq) TRY(select_blend(plan, call, false));
+  }
+  return OK;
+}
+
+Status select_bwd_cuda(SelectParams *p, const Call *call) {
+  TRY(align_inputs(p, call));
+  Plan plan = {.p = *p};
+  void *facts;
+  TRY(scratch(call, element_count(&p->lse) * (int64_t)sizeof(RowFacts), &facts));
+  plan.facts = facts;
+  TRY(select_row_facts(&plan, call));
+  TRY(start_sums(call, &p->dk, &plan.dk_sums));
+  TRY(start_sums(call, &p->dv, &plan.dv_sums));
+  if (element_count(&p->indices) == 0 || element_count(&p->k) == 0) {
+    TRY(cuda_zero(call, p->dq.data, element_count(&p->dq) * dtype_size(p->dq.dtype)));
+  } else if (given(&p->dq) || plan.dk_sums || plan.dv_sums) {
+    TRY(run_backward_chunks(&plan, call));
+  }
+  TRY(finish_sums(call, &p->dk, plan.dk_sums));
+  return finish_sums(call, &p->dv, plan.dv_sums);
+}
+#endif

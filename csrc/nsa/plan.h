@@ -1,0 +1,103 @@
+// How selection's CUDA kernels divide their work.
+//
+// Keys are cut into *pieces* of min(block, 64), so a slot of 128 keys counts as two. A *pair* is one
+// (token, KV head, slot). Neighbouring tokens choose different pieces, so no single order of work
+// shares both queries and keys. The kernels therefore make two passes:
+//
+//   by piece (scores.cuh, key_gradients.cuh): one piece meets the gathered queries that chose it, and
+//     each pair's weights (probabilities, or score gradients) go to scratch memory;
+//   by token (blend.cu): neighbouring tokens multiply their weights by the values (or keys), and
+//     share one load of each piece that any of them chose.
+//
+// A *window* is a run of one KV head's tokens whose queries stay in L2. index.cu sorts each window's
+// pairs by piece and cuts the lists into *items*. A *chunk* is as many windows as the scratch holds.
+#pragma once
+
+#include "nsa/nsa.h"
+
+BEGIN_C
+
+#define MAX_PIECE 64
+
+// Divides numbers under 2^31 by a constant.
+typedef struct {
+  uint32_t multiplier;
+  int shift;
+} Divisor;
+
+HOST_DEVICE int divide(int x, Divisor by) {
+  return (int)((uint64_t)(uint32_t)x * by.multiplier >> by.shift);
+}
+
+// Some of one window's pairs with one piece.
+typedef struct __attribute__((aligned(16))) {
+  int window;
+  int first_entry, entries;  // within the window's list
+  int first_key, keys;       // rows of k
+  int shift;                 // query row t sees the rows of k up to t + shift
+} Item;
+
+typedef struct {
+  int items, taken;
+} Queue;
+
+// What backward needs to know about a query head.
+typedef struct __attribute__((aligned(16))) {
+  float lse;    // in base 2
+  float delta;  // dout.o
+  float gate;
+  int last_key;  // the last row of k that it sees
+} RowFacts;
+
+typedef struct {
+  SelectParams p;
+  int group, slots, piece, piece_log2, pieces;
+  Divisor by_group, by_slots;
+  int window_tokens, window_pairs, windows_per_head, windows, chunk_windows;
+  int item_entries;     // at most
+  int64_t chunk_items;  // at most
+  int lists;            // per piece: 1, or one per warp when the order must repeat
+
+  int *chosen;    // [windows, window_pairs]: each pair's piece, or -1
+  int *entries;   // [windows, window_pairs]: the numbers of the window's pairs, sorted by piece
+  int *counters;  // [windows, pieces, lists], or NULL if they fit in shared memory
+  Item *items;    // [chunks, chunk_items]
+  Queue *queues;  // [chunks]
+
+  // The chunk in hand. A pair's weights are [piece / 16, group, 16], in q's dtype; each 16 keys are
+  // in the order 0 1 8 9 2 3 10 11 ..., so that a lane reads its part of a fragment at once.
+  int chunk;
+  void *weights;  // [chunk_windows, window_pairs] pairs; NULL in a backward without dq
+  float *peaks;   // forward: [chunk_windows, window_pairs, group, 2], see scores.cuh
+
+  RowFacts *facts;          // backward: [B, TQ, HQ]
+  float *dk_sums, *dv_sums;  // backward: contiguous, or NULL
+} Plan;
+
+typedef struct {
+  int batch, head, first_token, tokens;
+} Window;
+
+HOST_DEVICE Window window_of(const Plan *plan, int number) {
+  const int line = number / plan->windows_per_head, heads = (int)plan->p.k.shape[2];
+  const int first = (number - line * plan->windows_per_head) * plan->window_tokens;
+  const Window window = {line / heads, line % heads, first,
+                         (int)min64(plan->window_tokens, plan->p.q.shape[1] - first)};
+  return window;
+}
+
+#define INDEX_WARPS 32
+#define SHARED_COUNTERS 8192
+
+Status select_index(const Plan *plan, const Call *call);
+Status select_row_facts(const Plan *plan, const Call *call);
+Status select_scores_sm80(const Plan *plan, const Call *call);
+Status select_scores_sm90(const Plan *plan, const Call *call);
+Status select_key_gradients_sm80(const Plan *plan, const Call *call);
+Status select_key_gradients_sm90(const Plan *plan, const Call *call);
+Status select_blend(const Plan *plan, const Call *call, bool forward);
+// Without tensor cores, for fp32.
+Status select_plain_fwd(const SelectParams *p, const Call *call);
+Status select_plain_bwd(const Plan *plan, const Call *call);
+
+END_C

@@ -1,0 +1,259 @@
+// Selection on the CPU. Forward and dq take one (token, KV head) at a time. dk and dv take one block
+// of keys at a time and visit its queries in order, so no result depends on the thread count.
+#include "core/floats.h"
+#include "core/threads.h"
+#include "nsa/nsa.h"
+
+// A thread's working memory.
+typedef struct {
+  int64_t group, k_width, v_width;
+  float *k, *v, *dk, *dv;  // of one block
+  float *q, *dout, *sums;  // of one group; `sums` holds o or dq
+  float *peaks, *totals;   // a value per head of the group
+  float *scores, *line;
+} Work;
+
+typedef struct {
+  int64_t batch, row, head;  // a KV head
+} Query;
+
+static int64_t work_floats(const SelectParams *p) {
+  return (4 * p->block + 4 * (int64_t)group_size(&p->q, &p->k) + 2) * NSA_MAX_HEAD_SIZE;
+}
+
+static Work lay_out(const SelectParams *p, float *buffer) {
+  Work w = {.group = group_size(&p->q, &p->k), .k_width = p->k.shape[3], .v_width = p->v.shape[3]};
+  const int64_t block = p->block * NSA_MAX_HEAD_SIZE, group = w.group * NSA_MAX_HEAD_SIZE;
+  w.k = buffer, w.v = w.k + block, w.dk = w.v + block, w.dv = w.dk + block;
+  w.q = w.dv + block, w.dout = w.q + group, w.sums = w.dout + group;
+  w.peaks = w.sums + group, w.totals = w.peaks + w.group;
+  w.scores = w.peaks + group, w.line = w.scores + NSA_MAX_HEAD_SIZE;
+  return w;
+}
+
+static Query query_number(const SelectParams *p, int64_t number) {
+  const int64_t heads = p->k.shape[2], rows = p->q.shape[1];
+  return (Query){number / heads / rows, number / heads % rows, number % heads};
+}
+
+static int64_t head_offset(const Tensor *t, Query query, const Work *w, int64_t g) {
+  return offset_of(t, query.batch, query.row, query.head * w->group + g);
+}
+
+static void load_line(const Tensor *t, int64_t offset, float *to) {
+  load_floats(t, offset, t->stride[3], t->shape[3], to);
+}
+
+static void store_line(const Tensor *t, int64_t offset, const float *from) {
+  if (given(t)) store_floats(t, offset, t->stride[3], t->shape[3], from);
+}
+
+static void scale_line(float *line, int64_t count, float factor) {
+  for (int64_t i = 0; i < count; i++) line[i] *= factor;
+}
+
+static float gate_of(const Branch *branch, Query query, const Work *w, int64_t g) {
+  const Tensor *gate = &branch->gate;
+  return given(gate) ? load_float(gate, head_offset(gate, query, w, g)) : 1;
+}
+
+static void load_group(const Tensor *t, Query query, const Work *w, float *to) {
+  for (int64_t g = 0; g < w->group; g++)
+    load_line(t, head_offset(t, query, w, g), to + g * t->shape[3]);
+}
+
+static void load_keys(const SelectParams *p, Query query, int64_t first, int64_t count, Work *w) {
+  for (int64_t j = 0; j < count; j++) {
+    load_line(&p->k, offset_of(&p->k, query.batch, first + j, query.head), w->k + j * w->k_width);
+    load_line(&p->v, offset_of(&p->v, query.batch, first + j, query.head), w->v + j * w->v_width);
+  }
+}
+
+// Loads a slot's visible keys and values, and returns their number.
+static int64_t load_slot(const SelectParams *p, Query query, Place place, int64_t slot, Work *w) {
+  const int start = slot_start(p, query.batch, query.row, query.head, slot, place.position);
+  const int64_t count = start < 0 ? 0 : min64(p->block, place.position + 1 - start);
+  load_keys(p, query, place.first_key + start, count, w);
+  return count;
+}
+
+// One step of the running softmax of head g.
+VECTORISED static void attend(Work *w, int64_t g, int64_t count, float scale) {
+  float peak = w->peaks[g], *sum = w->sums + g * w->v_width;
+  for (int64_t j = 0; j < count; j++) {
+    w->scores[j] = scale * dot(w->q + g * w->k_width, w->k + j * w->k_width, w->k_width);
+    peak = w->scores[j] > peak ? w->scores[j] : peak;
+  }
+  const float decay = vector_exp(w->peaks[g] - peak);
+  for (int64_t j = 0; j < count; j++) w->scores[j] = vector_exp(w->scores[j] - peak);
+  float total = 0;
+  fill_floats(w->line, w->v_width, 0);
+  for (int64_t j = 0; j < count; j++) {
+    total += w->scores[j];
+    add_scaled(w->line, w->scores[j], w->v + j * w->v_width, w->v_width);
+  }
+  for (int64_t i = 0; i < w->v_width; i++) sum[i] = sum[i] * decay + w->line[i];
+  w->peaks[g] = peak;
+  w->totals[g] = w->totals[g] * decay + total;
+}
+
+static void write_head(const SelectParams *p, Query query, Work *w, int64_t g) {
+  float *o = w->sums + g * w->v_width;
+  const float total = w->totals[g];
+  store_float(&p->lse, head_offset(&p->lse, query, w, g), w->peaks[g] + logf(total));
+  scale_line(o, w->v_width, total == 0 ? 0 : 1 / total);
+  store_line(&p->branches[0].o, head_offset(&p->branches[0].o, query, w, g), o);
+  if (!is_padding(&p->cu_q, query.row, p->q.shape[1])) {
+    scale_line(o, w->v_width, gate_of(&p->branches[0], query, w, g));
+    for (const Branch *branch = p->branches + 1; branch < p->branches + BRANCHES; branch++) {
+      if (!given(&branch->o)) continue;
+      load_line(&branch->o, head_offset(&branch->o, query, w, g), w->line);
+      add_scaled(o, gate_of(branch, query, w, g), w->line, w->v_width);
+    }
+  }
+  store_line(&p->out, head_offset(&p->out, query, w, g), o);
+}
+
+static void forward_range(const void *context, int64_t begin, int64_t end, float *buffer) {
+  const SelectParams *p = context;
+  Work w = lay_out(p, buffer);
+  for (int64_t number = begin; number < end; number++) {
+    const Query query = query_number(p, number);
+    const Place place = query_place(p, query.row);
+    load_group(&p->q, query, &w, w.q);
+    fill_floats(w.sums, w.group * w.v_width, 0);
+    fill_floats(w.peaks, w.group, LOWEST_PEAK);
+    fill_floats(w.totals, w.group, 0);
+    for (int64_t slot = 0; slot < p->indices.shape[3]; slot++) {
+      const int64_t count = load_slot(p, query, place, slot, &w);
+      for (int64_t g = 0; g < w.group && count > 0; g++) attend(&w, g, count, (float)p->scale);
+    }
+    for (int64_t g = 0; g < w.group; g++) write_head(p, query, &w, g);
+  }
+}
+
+// Loads q and selection's gated dout, with lse in `peaks` and dout.o in `totals`.
+static void load_for_backward(const SelectParams *p, Query query, Work *w) {
+  const Branch *own = &p->branches[0];
+  load_group(&p->q, query, w, w->q);
+  load_group(&p->dout, query, w, w->dout);
+  for (int64_t g = 0; g < w->group; g++) {
+    float *dout = w->dout + g * w->v_width;
+    scale_line(dout, w->v_width, gate_of(own, query, w, g));
+    load_line(&own->o, head_offset(&own->o, query, w, g), w->line);
+    w->totals[g] = dot(dout, w->line, w->v_width);
+    w->peaks[g] = load_float(&p->lse, head_offset(&p->lse, query, w, g));
+  }
+}
+
+// Adds one (query, block) pair to dq, or else to dk and dv.
+VECTORISED static void differentiate(Work *w, int64_t count, float scale, bool for_queries) {
+  for (int64_t g = 0; g < w->group; g++) {
+    const float *q = w->q + g * w->k_width, *dout = w->dout + g * w->v_width;
+    for (int64_t j = 0; j < count; j++)
+      w->scores[j] = scale * dot(q, w->k + j * w->k_width, w->k_width) - w->peaks[g];
+    for (int64_t j = 0; j < count; j++) w->scores[j] = vector_exp(w->scores[j]);
+    for (int64_t j = 0; j < count; j++) {
+      const float dp = dot(dout, w->v + j * w->v_width, w->v_width);
+      const float ds = scale * w->scores[j] * (dp - w->totals[g]);
+      if (for_queries) {
+        add_scaled(w->sums + g * w->k_width, ds, w->k + j * w->k_width, w->k_width);
+      } else {
+        add_scaled(w->dk + j * w->k_width, ds, q, w->k_width);
+        add_scaled(w->dv + j * w->v_width, w->scores[j], dout, w->v_width);
+      }
+    }
+  }
+}
+
+static void write_branch_gradients(const SelectParams *p, Query query, Work *w, int64_t g) {
+  const bool padding = is_padding(&p->cu_q, query.row, p->q.shape[1]);
+  for (const Branch *branch = p->branches; branch < p->branches + BRANCHES; branch++) {
+    load_line(&p->dout, head_offset(&p->dout, query, w, g), w->dout);
+    if (given(&branch->d_gate)) {
+      load_line(&branch->o, head_offset(&branch->o, query, w, g), w->line);
+      store_float(&branch->d_gate, head_offset(&branch->d_gate, query, w, g),
+                  padding ? 0 : dot(w->dout, w->line, w->v_width));
+    }
+    scale_line(w->dout, w->v_width, gate_of(branch, query, w, g));
+    if (padding) fill_floats(w->dout, w->v_width, 0);
+    store_line(&branch->d_o, head_offset(&branch->d_o, query, w, g), w->dout);
+  }
+}
+
+static void query_gradient_range(const void *context, int64_t begin, int64_t end, float *buffer) {
+  const SelectParams *p = context;
+  Work w = lay_out(p, buffer);
+  for (int64_t number = begin; number < end; number++) {
+    const Query query = query_number(p, number);
+    for (int64_t g = 0; g < w.group; g++) write_branch_gradients(p, query, &w, g);
+    if (!given(&p->dq)) continue;
+    const Place place = query_place(p, query.row);
+    load_for_backward(p, query, &w);
+    fill_floats(w.sums, w.group * w.k_width, 0);
+    for (int64_t slot = 0; slot < p->indices.shape[3]; slot++)
+      differentiate(&w, load_slot(p, query, place, slot, &w), (float)p->scale, true);
+    for (int64_t g = 0; g < w.group; g++)
+      store_line(&p->dq, head_offset(&p->dq, query, &w, g), w.sums + g * w.k_width);
+  }
+}
+
+static void write_key_gradients(const SelectParams *p, Query query, KeyTile keys, Work *w) {
+  load_keys(p, query, keys.first, keys.count, w);
+  fill_floats(w->dk, keys.count * w->k_width, 0);
+  fill_floats(w->dv, keys.count * w->v_width, 0);
+  const Span rows = sequence_span(&p->cu_q, keys.sequence, p->q.shape[1]);
+  const Span all_keys = sequence_span(&p->cu_k, keys.sequence, p->k.shape[1]);
+  const int64_t start = keys.first - all_keys.start, shift = all_keys.length - rows.length;
+  for (int64_t t = max64(start - shift, 0); t < rows.length; t++) {
+    query.row = rows.start + t;
+    for (int64_t slot = 0; slot < p->indices.shape[3]; slot++) {
+      if (slot_start(p, query.batch, query.row, query.head, slot, (int)(t + shift)) != start)
+        continue;
+      load_for_backward(p, query, w);
+      differentiate(w, min64(keys.count, t + shift + 1 - start), (float)p->scale, false);
+    }
+  }
+  for (int64_t j = 0; j < keys.count; j++) {
+    const int64_t key = keys.first + j;
+    store_line(&p->dk, offset_of(&p->dk, query.batch, key, query.head), w->dk + j * w->k_width);
+    store_line(&p->dv, offset_of(&p->dv, query.batch, key, query.head), w->dv + j * w->v_width);
+  }
+}
+
+static void key_gradient_range(const void *context, int64_t begin, int64_t end, float *buffer) {
+  const SelectParams *p = context;
+  const int64_t blocks = key_tile_count(p, p->block), heads = p->k.shape[2];
+  Work w = lay_out(p, buffer);
+  for (int64_t number = begin; number < end; number++) {
+    // Early blocks have the most queries, so they alternate with late ones.
+    const int64_t turn = number % blocks, block = turn % 2 ? blocks - 1 - turn / 2 : turn / 2;
+    const KeyTile keys = key_tile(p, p->block, block);
+    const Query query = {number / blocks / heads, 0, number / blocks % heads};
+    if (keys.count > 0) write_key_gradients(p, query, keys, &w);
+  }
+}
+
+static int64_t work_per_query(const SelectParams *p) {
+  return (p->indices.shape[3] * p->block + 1) * group_size(&p->q, &p->k) *
+         (p->k.shape[3] + p->v.shape[3]);
+}
+
+static Status for_each_query(const SelectParams *p, RangeBody body) {
+  return parallel_for(p->q.shape[0] * p->q.shape[1] * p->k.shape[2], work_per_query(p),
+                      work_floats(p), body, p);
+}
+
+Status select_fwd_cpu(const SelectParams *p) { return for_each_query(p, forward_range); }
+
+static void zero(const Tensor *t) {
+  if (element_count(t) > 0) memset(t->data, 0, (size_t)(element_count(t) * dtype_size(t->dtype)));
+}
+
+Status select_bwd_cpu(const SelectParams *p) {
+  TRY(for_each_query(p, query_gradient_range));
+  if (!given(&p->dk) && !given(&p->dv)) return OK;
+  if (given(&p->cu_k)) zero(&p->dk), zero(&p->dv);  // for the rows past the last offset
+  return parallel_for(p->k.shape[0] * p->k.shape[2] * key_tile_count(p, p->block),
+                      work_per_query(p) * p->block, work_floats(p), key_gradient_range, p);
+}
