@@ -28,4 +28,21 @@ ENTRY_POINT(nsa_select_bwd, SelectParams, SELECT_INPUTS,
             NAMED_FIELD(SelectParams, branches[2].d_o, "do_swa", true),
             NAMED_FIELD(SelectParams, branches[2].d_gate, "dg_swa", true))
 
-PyMethodDef nsa_methods[] = {METHOD(nsa_select_fwd), METHOD(nsa_select_bwd), {0}};
+ENTRY_POINT(nsa_pool_offsets, OffsetParams,
+            NAMED_FIELD(OffsetParams, cu_tokens, "cu_seqlens", false), FIELD(OffsetParams, tokens),
+            NAMED_FIELD(OffsetParams, block, "block_size", false), FIELD(OffsetParams, cu_out))
+
+ENTRY_POINT(nsa_pool, PoolParams, NAMED_FIELD(PoolParams, tokens, "x", false),
+            FIELD(PoolParams, pooled), NAMED_FIELD(PoolParams, cu_tokens, "cu_seqlens", true),
+            NAMED_FIELD(PoolParams, cu_out, "the pooled offsets", true),
+            NAMED_FIELD(PoolParams, block, "block_size", false), FIELD(PoolParams, backward))
+
+ENTRY_POINT(nsa_topk, TopkParams, FIELD(TopkParams, q), FIELD(TopkParams, k), FIELD(TopkParams, lse),
+            NAMED_FIELD(TopkParams, cu_q, "cu_seqlens", true),
+            NAMED_FIELD(TopkParams, cu_tokens, "the keys' cu_seqlens", true),
+            NAMED_FIELD(TopkParams, cu_k, "the pooled offsets", true), FIELD(TopkParams, tokens),
+            NAMED_FIELD(TopkParams, block, "block_size", false), FIELD(TopkParams, scale),
+            FIELD(TopkParams, indices))
+
+PyMethodDef nsa_methods[] = {METHOD(nsa_select_fwd), METHOD(nsa_select_bwd), METHOD(nsa_pool_offsets),
+                             METHOD(nsa_pool), METHOD(nsa_topk), {0}};

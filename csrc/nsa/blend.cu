@@ -13,6 +13,7 @@
 constexpr int WARPS = 16, THREADS = 32 * WARPS, PHASES = 3, COLUMNS = 2 * PANEL;
 constexpr int SLAB_ROWS = 64, PANEL_BYTES = SLAB_ROWS * PANEL_ROW_BYTES;
 constexpr int MARKED_PIECES = 32 * THREADS;  // a word of marks per thread
+constexpr int SM80_SHARED_BYTES = 99 * 1024;
 constexpr unsigned NO_PAIR = ~0U;
 
 struct BlendParams {
@@ -311,7 +312,8 @@ Status select_blend(const Plan *plan, const Call *call, bool forward) {
   params.window_blocks = (int)ceil_div(units, WARPS);
   params.slices = (int)ceil_div(width, COLUMNS);
   params.slab_bytes = (width > PANEL ? 2 : 1) * PANEL_BYTES;
-  params.slabs = (call->shared_bytes - (int)sizeof(Listing)) / PHASES / params.slab_bytes;
+  const int shared_bytes = call->path == PATH_SM90 ? call->shared_bytes : SM80_SHARED_BYTES;
+  params.slabs = (shared_bytes - (int)sizeof(Listing)) / PHASES / params.slab_bytes;
   params.vectors = forward ? outputs_are_vectors(&p) : rows_are_vectors(&p.dq);
 
   const int64_t windows =

@@ -122,3 +122,60 @@ Status nsa_select_bwd(SelectParams *p, const Call *call) {
   }
   return call->path == PATH_CPU ? select_bwd_cpu(p) : ON_CUDA(select_bwd_cuda(p, call));
 }
+
+static Status check_tokens(int64_t tokens) {
+  REQUIRE(tokens >= 0 && tokens <= NSA_MAX_LENGTH, "tokens must be from 0 to %d, got %" PRId64,
+          NSA_MAX_LENGTH, tokens);
+  return OK;
+}
+
+Status nsa_pool_offsets(OffsetParams *p, const Call *call) {
+  TRY(check_block(p->block));
+  TRY(check_tokens(p->tokens));
+  TRY(check_offsets(call, &p->cu_tokens, 1, p->tokens));
+  TRY(check_dtype(&p->cu_out, DTYPE_BIT(I32)));
+  TRY(CHECK_SHAPE(&p->cu_out, "[N + 1]", p->cu_tokens.shape[0]));
+  TRY(check_contiguous(&p->cu_out));
+  return call->path == PATH_CPU ? pool_offsets_cpu(p) : ON_CUDA(pool_offsets_cuda(p, call));
+}
+
+static int64_t pooled_rows(const PoolParams *p) {
+  const int64_t tokens = p->tokens.shape[1];
+  if (!given(&p->cu_tokens)) return ceil_div(tokens, p->block);
+  return tokens / p->block + sequence_count(&p->cu_tokens);
+}
+
+Status nsa_pool(PoolParams *p, const Call *call) {
+  const Tensor *x = &p->tokens;
+  TRY(check_block(p->block));
+  TRY(CHECK_SHAPE(x, "[B, T, H, D]", ANY_SIZE, ANY_SIZE, ANY_SIZE, ANY_SIZE));
+  TRY(check_token_count(x));
+  TRY(check_offsets(call, &p->cu_tokens, x->shape[0], x->shape[1]));
+  TRY(check_dtype(x, FLOAT_DTYPES));
+  TRY(check_same_dtype(&p->pooled, x));
+  TRY(CHECK_SHAPE(&p->pooled, "[B, blocks, H, D]", x->shape[0], pooled_rows(p), x->shape[2],
+                  x->shape[3]));
+  TRY(check_contiguous(p->backward ? x : &p->pooled));
+  TRY(check_offsets(call, &p->cu_out, x->shape[0], pooled_rows(p)));
+  TRY(check_same_sequences(&p->cu_tokens, &p->cu_out));
+  if (element_count(p->backward ? x : &p->pooled) == 0) return OK;
+  return call->path == PATH_CPU ? pool_cpu(p) : ON_CUDA(pool_cuda(p, call));
+}
+
+Status nsa_topk(TopkParams *p, const Call *call) {
+  const Tensor *q = &p->q, *k = &p->k;
+  TRY(check_queries_and_keys(q, k));
+  TRY(check_block(p->block));
+  TRY(check_tokens(p->tokens));
+  TRY(check_per_head(&p->lse, q, DTYPE_BIT(F32)));
+  TRY(check_offsets(call, &p->cu_q, q->shape[0], q->shape[1]));
+  TRY(check_offsets(call, &p->cu_tokens, k->shape[0], p->tokens));
+  TRY(check_offsets(call, &p->cu_k, k->shape[0], k->shape[1]));
+  TRY(check_same_sequences(&p->cu_q, &p->cu_tokens));
+  TRY(check_same_sequences(&p->cu_q, &p->cu_k));
+  TRY(check_dtype(&p->indices, DTYPE_BIT(I32)));
+  TRY(CHECK_SHAPE(&p->indices, "[B, TQ, H, S]", q->shape[0], q->shape[1], k->shape[2], ANY_SIZE));
+  TRY(check_contiguous(&p->indices));
+  if (element_count(&p->indices) == 0) return OK;
+  return call->path == PATH_CPU ? topk_cpu(p) : ON_CUDA(topk_cuda(p, call));
+}

@@ -40,6 +40,13 @@ typedef struct {
   bool deterministic;
 } SelectParams;
 
+// The offsets of packed sequences after pooling: running sums of ceil(length / block).
+typedef struct {
+  Tensor cu_tokens;  // [N + 1]
+  Tensor cu_out;     // contiguous int32 [N + 1]
+  int64_t tokens, block;
+} OffsetParams;
+
 // Row c of a sequence's part of `pooled` is the mean of its tokens [c * block, (c + 1) * block).
 // Packed parts follow one another, and the rows after the last are zero.
 typedef struct {
@@ -65,7 +72,7 @@ typedef struct {
 // nsa.c: the checks and the choice of kernel. Every element of each output is written.
 Status nsa_select_fwd(SelectParams *p, const Call *call);
 Status nsa_select_bwd(SelectParams *p, const Call *call);
-Status nsa_pool_offsets(PoolParams *p, const Call *call);
+Status nsa_pool_offsets(OffsetParams *p, const Call *call);
 Status nsa_pool(PoolParams *p, const Call *call);
 Status nsa_topk(TopkParams *p, const Call *call);
 
@@ -74,8 +81,8 @@ Status select_fwd_cpu(const SelectParams *p);
 Status select_bwd_cpu(const SelectParams *p);
 Status select_fwd_cuda(SelectParams *p, const Call *call);
 Status select_bwd_cuda(SelectParams *p, const Call *call);
-void pool_offsets_cpu(const PoolParams *p);
-Status pool_offsets_cuda(const PoolParams *p, const Call *call);
+Status pool_offsets_cpu(const OffsetParams *p);
+Status pool_offsets_cuda(const OffsetParams *p, const Call *call);
 Status pool_cpu(const PoolParams *p);
 Status pool_cuda(const PoolParams *p, const Call *call);
 Status topk_cpu(const TopkParams *p);
@@ -143,5 +150,51 @@ HOST_DEVICE KeyTile key_tile(const SelectParams *p, int64_t tile, int64_t number
                         (int)clamp64(span.length - found.row, 0, tile)};
   return keys;
 }
+
+// The tokens that pooled row `row` stands for; none in the unused tail.
+HOST_DEVICE Span pooled_span(const PoolParams *p, int64_t row) {
+  int64_t n = 0;
+  if (given(&p->cu_out)) {
+    const Span none = {0, 0};
+    n = sequence_of_row(&p->cu_out, row, p->pooled.shape[1]);
+    if (n == sequence_count(&p->cu_out)) return none;
+    row = max64(row - sequence_start(&p->cu_out, n, p->pooled.shape[1]), 0);
+  }
+  const Span all = sequence_span(&p->cu_tokens, n, p->tokens.shape[1]);
+  const Span span = {all.start + row * p->block, clamp64(all.length - row * p->block, 0, p->block)};
+  return span;
+}
+
+// A row's choice: `forced` blocks, then the best of blocks 1..`scored`.
+typedef struct {
+  int own;  // the block C of its position
+  int forced, scored;
+  int first_key;  // the row of k that is its block 0
+} Candidates;
+
+HOST_DEVICE Candidates candidates_of(const TopkParams *p, int64_t row) {
+  const Place place = place_of(&p->cu_q, &p->cu_tokens, row, p->q.shape[1], p->tokens);
+  Candidates c = {0, 0, 0, 0};
+  if (place.position < 0) return c;
+  const Span keys = sequence_span(&p->cu_k, place.sequence, p->k.shape[1]);
+  c.own = place.position / (int)p->block;
+  c.forced = c.own < 2 ? c.own + 1 : 3;
+  c.scored = (int)max64(min64(c.own - 2, keys.length - 1), 0);
+  c.first_key = (int)keys.start;
+  return c;
+}
+
+HOST_DEVICE int forced_block(Candidates c, int slot) {
+  return slot == 0 ? 0 : c.own - (c.forced - 1 - slot);
+}
+
+// Orders blocks by score, then by falling number. Scores are not negative, so their bits compare as
+// they do, and a NaN cannot upset the order.
+HOST_DEVICE uint64_t merit(uint32_t score_bits, int block) {
+  return (uint64_t)(score_bits & INT32_MAX) << 32 | (uint32_t)~block;
+}
+
+// A merit of 0 gives -1.
+HOST_DEVICE int block_of_merit(uint64_t value) { return (int)~(uint32_t)value; }
 
 END_C

@@ -1,2 +1,142 @@
-def parallel_nsa(*args: object) -> None:
-    raise NotImplementedError
+"""The three branches and their gated sum."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinops._checks import check_tensor
+from thinops._dispatch import autocast, autocast_dtype
+from thinops.nsa._arguments import (
+    check_block_size,
+    check_count,
+    check_heads,
+    offset_pair,
+    scale_or_default,
+)
+from thinops.nsa._compress import Blocks, check_pooled_rows, choose_blocks, compress_blocks
+from thinops.nsa._pool import pool_at, pooled_offsets
+from thinops.nsa._select import select_and_mix
+from thinops.ops.attention import Offsets, attention
+
+Gates = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+def sum_branches(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gates: Gates,
+    pooled: Any,
+    blocks: Blocks,
+    slots: int,
+    window: int,
+    scale: float,
+    indices: Any = None,
+    counts: Tensor | None = None,
+) -> Any:
+    """`pooled` holds the compression branch's keys and values, if it has a gate."""
+    g_cmp, g_slc, g_swa = gates
+    o_cmp = o_swa = None
+    if g_cmp is not None and indices is None:
+        o_cmp, lse = compress_blocks(q, pooled[0], pooled[1], blocks, scale, True)
+        indices = choose_blocks(q, pooled[0], lse, blocks, scale, slots)
+    elif g_cmp is not None:
+        o_cmp = compress_blocks(q, pooled[0], pooled[1], blocks, scale, False)
+    if window > 0:
+        offsets = None if blocks.cu_q is None else (blocks.cu_q, blocks.cu_tokens)
+        o_swa = attention(q, k, v, window=(window - 1, 0), scale=scale, cu_seqlens=offsets)
+    mixture = (g_slc, o_cmp, g_cmp, o_swa, g_swa if window > 0 else None)
+    return select_and_mix(
+        q, k, v, mixture, indices, counts, blocks.cu_q, blocks.cu_tokens, blocks.size, scale
+    )
+
+
+def _check_branches(gates: Gates, has_indices: bool, has_pooled: bool, window_size: int) -> None:
+    for name, gate in zip(("g_cmp", "g_slc", "g_swa"), gates, strict=True):
+        if gate is not None:
+            check_tensor(name, gate, "B", "TQ", "HQ")
+    check_count("window_size", window_size)
+    if gates[0] is None and not has_indices:
+        raise ValueError("parallel_nsa needs block_indices, or g_cmp so that top-k can choose them")
+    if gates[0] is None and has_pooled:
+        raise ValueError("pooled is for the compression branch, which needs g_cmp")
+    if gates[2] is None and window_size > 0:
+        raise ValueError(f"window_size={window_size} needs g_swa")
+
+
+def _check_pooled(pooled: Any, blocks: Blocks) -> None:
+    if not isinstance(pooled, tuple | list) or len(pooled) != 2:
+        raise TypeError("pooled must be a pair of tensors (keys, values)")
+    for x in pooled:
+        check_tensor("pooled", x, "B", "blocks", "H", "D")
+    if blocks.cu_q is None:
+        check_pooled_rows(pooled[0], blocks.tokens, blocks.size)
+
+
+def parallel_nsa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g_cmp: Tensor | None = None,
+    g_slc: Tensor | None = None,
+    g_swa: Tensor | None = None,
+    *,
+    block_indices: Tensor | None = None,
+    block_counts: int | Tensor = 16,
+    block_size: int = 64,
+    window_size: int = 0,
+    scale: float | None = None,
+    cu_seqlens: Offsets | None = None,
+    pooled: tuple[Tensor, Tensor] | None = None,
+    max_block_count: int | None = None,
+) -> Any:
+    """Native Sparse Attention: g_cmp * compression + g_slc * selection + g_swa * window.
+
+    Args:
+        q: [B, TQ, HQ, K], the last TQ positions, in float16, bfloat16 or float32.
+        k, v: [B, TK, H, K] and [B, TK, H, V]. H divides HQ; K and V are at most 256.
+        g_cmp, g_slc, g_swa: [B, TQ, HQ], used as given. Compression runs only with g_cmp.
+            Selection always runs, and an absent g_slc is 1.
+        block_indices: [B, TQ, H, S], as for `nsa.select`. Without it, top-k chooses the blocks.
+        block_counts: how many blocks top-k chooses, or a [B, TQ, H] tensor that keeps each row's
+            first n slots. An integer has no effect on given block_indices.
+        block_size: 16, 32, 64 or 128.
+        window_size: the keys in the sliding window, the query's own included. 0 is no window.
+        scale: for all branches. Defaults to K ** -0.5.
+        cu_seqlens: the [N + 1] offsets of packed sequences, or a (query, key) pair. Needs B = 1.
+        pooled: the compression branch's (keys, values), in place of `nsa.pool` of k and v.
+        max_block_count: with a tensor block_counts, the most blocks that top-k chooses.
+            Without this bound it ranks every block, which is slower.
+
+    Returns:
+        [B, TQ, HQ, V], in the widest dtype among q and the gates.
+    """
+    check_heads(q, k, v)
+    check_block_size(block_size)
+    gates = (g_cmp, g_slc, g_swa)
+    _check_branches(gates, block_indices is not None, pooled is not None, window_size)
+    counts = block_counts if isinstance(block_counts, Tensor) else None
+    slots: Any = block_counts if counts is None else (k.shape[1] + block_size - 1) // block_size
+    check_count("block_counts", slots)
+    if max_block_count is not None:
+        check_count("max_block_count", max_block_count)
+        slots = min(slots, max_block_count)
+    if (dtype := autocast_dtype(q)) is not None:
+        q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
+        gates = (autocast(g_cmp, dtype), autocast(g_slc, dtype), autocast(g_swa, dtype))
+
+    cu_q, cu_k = offset_pair(cu_seqlens)
+    cu_pooled = None if g_cmp is None else pooled_offsets(cu_k, k.shape[1], block_size)
+    blocks = Blocks(cu_q, cu_k, cu_pooled, k.shape[1], block_size)
+    if pooled is not None:
+        _check_pooled(pooled, blocks)
+        pooled = (autocast(pooled[0], dtype), autocast(pooled[1], dtype))
+    elif g_cmp is not None:
+        pooled = (pool_at(k, block_size, cu_k, cu_pooled), pool_at(v, block_size, cu_k, cu_pooled))
+    scale = scale_or_default(scale, q)
+    o = sum_branches(q, k, v, gates, pooled, blocks, slots, window_size, scale, block_indices, counts)
+    for gate in gates[: 3 if window_size > 0 else 2]:
+        if gate is not None and gate.dtype != o.dtype:
+            o = o.to(torch.promote_types(o.dtype, gate.dtype))
+    return o

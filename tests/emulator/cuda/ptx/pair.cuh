@@ -1,3 +1,4 @@
+// Stands in for csrc/cuda/ptx/pair.cuh.
 #pragma once
 
 #include "cuda/ptx/math.cuh"

@@ -1,0 +1,214 @@
+// Top-k in two kernels: one sums each block's probabilities over the group, the other chooses.
+//
+// A *unit* is a tile of one KV head's tokens. The sums of as many units as fit in a bounded scratch
+// are alive at a time. On tensor cores a tile has 64 tokens: a product takes one head of each and 64
+// pooled keys, so the sum over heads stays in registers. fp32 and decoding have tiles of one token.
+#include "cuda/launch.cuh"
+#include "cuda/reduce.cuh"
+#include "nsa/runs.cuh"
+#include "nsa/tiles.cuh"
+
+constexpr int64_t SCRATCH_BYTES = 128 << 20;
+constexpr int TILE = 64, WARPS = TILE_THREADS / 32, BLOCKS_PER_MULTIPROCESSOR = 16;
+constexpr int FEWEST_ROWS_FOR_TILES = 8;  // per sequence
+
+struct Choice {
+  TopkParams p;
+  int tile, tiles;  // tokens in a unit, and units per KV head
+  int columns;      // of `scores`
+  int splits;       // blocks of threads that share a unit's keys
+  int64_t first_unit, units;
+  float *scores;  // [units, tile, columns]
+  bool vectors;
+};
+
+struct Unit {
+  int batch, head, first_token, tokens;
+};
+
+DEVICE Unit unit_of(const Choice &choice, int64_t number) {
+  const TopkParams &p = choice.p;
+  const int64_t rows = p.q.shape[1], line = (choice.first_unit + number) / choice.tiles;
+  const int64_t tile = choice.first_unit + number - line * choice.tiles;
+  PackedTile found = {0, tile * choice.tile};
+  Span span = {0, rows};
+  if (given(&p.cu_q) && choice.tile > 1) {
+    found = packed_tile(&p.cu_q, rows, choice.tile, tile);
+    span = sequence_span(&p.cu_q, found.sequence, rows);
+  }
+  return {(int)(line / p.k.shape[2]), (int)(line % p.k.shape[2]), (int)(span.start + found.row),
+          (int)clamp64(span.length - found.row, 0, choice.tile)};
+}
+
+DEVICE float base2_lse(const TopkParams &p, HeadRow row) {
+  return ((const float *)p.lse.data)[offset_of(p.lse, row)] * LOG2_E;
+}
+
+template <typename T, int WIDTH>
+static __global__ void __launch_bounds__(TILE_THREADS)
+    score_tiles(const __grid_constant__ Choice choice) {
+  constexpr int TILE_BYTES = TILE * WIDTH * 2;
+  const TopkParams &p = choice.p;
+  const int number = blockIdx.x / choice.splits, group = group_size(&p.q, &p.k);
+  const Unit unit = unit_of(choice, number);
+  if (unit.tokens == 0) return;
+  const Candidates last = candidates_of(&p, unit.first_token + unit.tokens - 1);
+  const uint32_t keys = shared_address(dynamic_shared()), queries = keys + TILE_BYTES;
+  const int row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  const float scale = (float)p.scale * LOG2_E;
+  const auto copy_head = [&](int g) {
+    if (g == group) return;
+    copy_keys<WIDTH>(queries + g % 2 * TILE_BYTES, p.q, unit.batch, unit.head * group + g,
+                     unit.first_token, unit.tokens);
+    copy_async_commit();
+  };
+
+  for (int first = blockIdx.x % choice.splits * TILE; first < last.scored;
+       first += choice.splits * TILE) {
+    __syncthreads();
+    copy_keys<WIDTH>(keys, p.k, unit.batch, unit.head, last.first_key + 1 + first,
+                     last.scored - first);
+    copy_head(0);
+    float sums[32] = {}, s[32], lse[2];
+    for (int g = 0; g < group; g++) {
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        const int token = unit.first_token + min(row + 8 * half, unit.tokens - 1);
+        lse[half] = base2_lse(p, {unit.batch, token, unit.head * group + g});
+      }
+      await_tiles<false, 0>();
+      copy_head(g + 1);
+      multiply_rows<T, false, TILE, WIDTH>(s, queries + g % 2 * TILE_BYTES, keys);
+#pragma unroll
+      for (int i = 0; i < 32; i++) sums[i] += fast_exp2(s[i] * scale - lse[i / 2 % 2]);
+    }
+    float *out = choice.scores + ((int64_t)number * TILE + row) * choice.columns + first;
+#pragma unroll
+    for (int i = 0; i < 32; i += 2) {
+      *(float2 *)(out + i / 2 % 2 * 8 * choice.columns + i / 4 * 8 + threadIdx.x % 4 * 2) =
+          make_float2(sums[i], sums[i + 1]);
+    }
+  }
+}
+
+// A warp takes one block at a time, and eight lanes take a head.
+template <typename T>
+static __global__ void __launch_bounds__(TILE_THREADS)
+    score_tokens(const __grid_constant__ Choice choice) {
+  constexpr int RUN = VECTOR_LENGTH<T>, LANES = 8;
+  const TopkParams &p = choice.p;
+  const int number = blockIdx.x / choice.splits, group = group_size(&p.q, &p.k);
+  const int lane = threadIdx.x % 32;
+  const Unit unit = unit_of(choice, number);
+  const Candidates c = candidates_of(&p, unit.first_token);
+  for (int j = blockIdx.x % choice.splits * WARPS + threadIdx.x / 32; j < c.scored;
+       j += choice.splits * WARPS) {
+    const int64_t key = offset_of(&p.k, unit.batch, c.first_key + 1 + j, unit.head);
+    float sum = 0;
+    for (int g = lane / LANES; g - lane / LANES < group; g += 32 / LANES) {
+      const HeadRow row = {unit.batch, unit.first_token, unit.head * group + min(g, group - 1)};
+      float dot = 0, q[RUN], k[RUN];
+      for (int column = lane % LANES * RUN; column < p.k.shape[3]; column += LANES * RUN) {
+        load_run<T>(p.q, offset_of(p.q, row), column, choice.vectors, q);
+        load_run<T>(p.k, key, column, choice.vectors, k);
+#pragma unroll
+        for (int i = 0; i < RUN; i++) dot += q[i] * k[i];
+      }
+      dot = warp_sum<LANES>(dot) * (float)p.scale * LOG2_E;
+      if (g < group && lane % LANES == 0) sum += fast_exp2(dot - base2_lse(p, row));
+    }
+    sum = warp_sum(sum);
+    if (lane == 0) choice.scores[(int64_t)number * choice.columns + j] = sum;
+  }
+}
+
+DEVICE uint64_t warp_best(uint64_t value) {
+  const uint32_t high = __reduce_max_sync(ALL_LANES, (uint32_t)(value >> 32));
+  const uint32_t low = __reduce_max_sync(ALL_LANES, value >> 32 == high ? (uint32_t)value : 0U);
+  return (uint64_t)high << 32 | low;
+}
+
+// A warp per token. Each lane keeps the best two of its blocks, and looks again when both are gone.
+static __global__ void __launch_bounds__(TILE_THREADS)
+    choose_blocks(const __grid_constant__ Choice choice) {
+  const TopkParams &p = choice.p;
+  const int64_t row = (int64_t)blockIdx.x * WARPS + threadIdx.x / 32;
+  if (row >= choice.units * choice.tile) return;
+  const Unit unit = unit_of(choice, row / choice.tile);
+  const int lane = threadIdx.x % 32, token = (int)(row % choice.tile);
+  if (token >= unit.tokens) return;
+  const Candidates c = candidates_of(&p, unit.first_token + token);
+  const uint32_t *scores = (const uint32_t *)choice.scores + row * choice.columns;
+  const int slots = (int)p.indices.shape[3], filled = min(slots, c.forced + c.scored);
+  int *out = (int *)p.indices.data +
+             offset_of(&p.indices, unit.batch, unit.first_token + token, unit.head);
+  for (int slot = lane; slot < slots; slot += 32) {
+    if (slot < c.forced || slot >= filled) out[slot] = slot < c.forced ? forced_block(c, slot) : -1;
+  }
+  uint64_t previous = ~0ULL, best = 0, second = 0;
+  bool spent = true;
+  for (int slot = c.forced; slot < filled; slot++) {
+    if (__any_sync(ALL_LANES, spent)) {
+      best = second = 0;
+      for (int j = lane; j < c.scored; j += 32) {
+        const uint64_t value = merit(scores[j], j + 1);
+        if (value >= previous) continue;
+        second = max(second, min(best, value));
+        best = max(best, value);
+      }
+    }
+    previous = warp_best(best);
+    spent = best == previous && second == 0;
+    if (best == previous) out[slot] = block_of_merit(best), best = second, second = 0;
+  }
+}
+
+template <typename T, int WIDTH>
+static Status launch_tiles(const Choice &choice, const Call *call) {
+  const Grid grid = {choice.units * choice.splits, TILE_THREADS, 3 * TILE * WIDTH * 2};
+  return launch<score_tiles<T, WIDTH>>(call, grid, choice);
+}
+
+static Status score_units(const Choice &choice, const Call *call) {
+  const int64_t width = choice.p.k.shape[3];
+  if (choice.tile == 1) {
+    const Grid grid = {choice.units * choice.splits, TILE_THREADS};
+    return WITH_FLOAT_TYPE(choice.p.q.dtype, launch<score_tokens<T>>(call, grid, choice));
+  }
+  return WITH_HALF_TYPE(choice.p.q.dtype, width <= 64    ? launch_tiles<T, 64>(choice, call)
+                                          : width <= 128 ? launch_tiles<T, 128>(choice, call)
+                                          : width <= 192 ? launch_tiles<T, 192>(choice, call)
+                                                         : launch_tiles<T, 256>(choice, call));
+}
+
+Status topk_cuda(TopkParams *p, const Call *call) {
+  const bool packed = given(&p->cu_q);
+  const int64_t rows = p->q.shape[1], sequences = packed ? sequence_count(&p->cu_q) : 1;
+  const bool tiled = p->q.dtype != F32 && rows >= FEWEST_ROWS_FOR_TILES * sequences;
+  if (tiled) {
+    TRY(cuda_align_rows(call, &p->q));
+    TRY(cuda_align_rows(call, &p->k));
+  }
+  if (tiled && packed)  // no tile covers the rows past the last offset
+    TRY(cuda_status(cudaMemsetAsync(p->indices.data, 0xff, 4 * element_count(&p->indices),
+                                    (cudaStream_t)call->stream)));
+  Choice choice = {*p, tiled ? TILE : 1};
+  choice.tiles =
+      (int)(tiled && packed ? packed_tile_count(&p->cu_q, rows, TILE) : ceil_div(rows, choice.tile));
+  choice.columns = (int)round_up(max64(min64(p->tokens / p->block, p->k.shape[1]), 1), TILE);
+  choice.vectors = rows_are_vectors(&p->q) && rows_are_vectors(&p->k);
+  const int64_t units = p->k.shape[0] * p->k.shape[2] * choice.tiles;
+  if (units == 0) return OK;
+  const int64_t unit_bytes = 4LL * choice.tile * choice.columns;
+  const int64_t chunk = ceil_div(units, ceil_div(units, max64(SCRATCH_BYTES / unit_bytes, 1)));
+  TRY(scratch(call, chunk * unit_bytes, (void **)&choice.scores));
+  choice.splits = (int)min64(ceil_div(BLOCKS_PER_MULTIPROCESSOR * call->multiprocessors, chunk),
+                             choice.columns / (tiled ? TILE : WARPS));
+  for (; choice.first_unit < units; choice.first_unit += chunk) {
+    choice.units = min64(chunk, units - choice.first_unit);
+    TRY(score_units(choice, call));
+    TRY(launch<choose_blocks>(call, {ceil_div(choice.units * choice.tile, WARPS), TILE_THREADS},
+                              choice));
+  }
+  return OK;
+}

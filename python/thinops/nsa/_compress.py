@@ -1,0 +1,146 @@
+"""The compression branch, and the choice of blocks that its probabilities make."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from thinops._checks import check_tensor
+from thinops._dispatch import Op, autocast, autocast_dtype
+from thinops._extension import C
+from thinops.nsa._arguments import (
+    check_block_size,
+    check_count,
+    check_heads,
+    offset_pair,
+    scale_or_default,
+)
+from thinops.nsa._pool import pooled_offsets
+from thinops.ops.attention import Offsets, pooled_attention
+
+
+class Blocks(NamedTuple):
+    """How queries, tokens and pooled keys line up. The offsets are all None unless packed."""
+
+    cu_q: Any
+    cu_tokens: Any
+    cu_pooled: Any
+    tokens: int
+    size: int
+
+
+def _new_indices(q: Tensor, k: Tensor, *args: Any) -> Tensor:
+    return q.new_empty((q.shape[0], q.shape[1], k.shape[2], args[-1]), dtype=torch.int32)
+
+
+def _run_topk(*args: Any) -> Tensor:
+    indices = _new_indices(*args)
+    C.nsa_topk(*args[:-1], indices)
+    return indices
+
+
+_topk = Op(
+    "nsa_topk(Tensor q, Tensor k, Tensor lse, Tensor? cu_q, Tensor? cu_tokens, Tensor? cu_pooled, "
+    "SymInt tokens, int block, float scale, SymInt slots) -> Tensor",
+    run=_run_topk,
+    fake=_new_indices,
+)
+
+
+def check_pooled_rows(k: Tensor, tokens: int, block_size: int) -> None:
+    if k.shape[1] < tokens // block_size:
+        raise ValueError(
+            f"the pooled keys must have a row for each of the {tokens // block_size} complete "
+            f"blocks in {tokens} tokens, got {k.shape[1]}"
+        )
+
+
+def _line_up(
+    q: Tensor, k: Tensor, tokens: int | None, block_size: int, cu_seqlens: Offsets | None
+) -> Blocks:
+    check_block_size(block_size)
+    cu_q, cu_tokens = offset_pair(cu_seqlens)
+    if tokens is None:
+        tokens = q.shape[1] if cu_q is None else (k.shape[1] + 1) * block_size
+    check_count("tokens", tokens)
+    if cu_q is None:
+        check_pooled_rows(k, tokens, block_size)
+    cu_pooled = pooled_offsets(cu_tokens, tokens, block_size)
+    return Blocks(cu_q, cu_tokens, cu_pooled, tokens, block_size)
+
+
+def compress_blocks(
+    q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float | None, return_lse: bool
+) -> Any:
+    return pooled_attention(
+        q, k, v, blocks.size, blocks.tokens, scale=scale, return_lse=return_lse,
+        cu_seqlens=None if blocks.cu_q is None else (blocks.cu_q, blocks.cu_pooled),
+        cu_tokens=blocks.cu_tokens,
+    )  # fmt: skip
+
+
+def choose_blocks(
+    q: Tensor, k: Tensor, lse: Tensor, blocks: Blocks, scale: float, slots: int
+) -> Any:
+    return _topk(q.detach(), k.detach(), lse.detach(), *blocks, scale, slots)
+
+
+def compress(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tokens: int | None = None,
+    *,
+    block_size: int = 64,
+    scale: float | None = None,
+    cu_seqlens: Offsets | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attention to one key and value per block. A query sees the blocks that end at or before it.
+
+    Args:
+        q: [B, TQ, HQ, K], the last TQ positions.
+        k, v: [B, blocks, H, K] and [B, blocks, H, V], laid out as `pool` returns them.
+        tokens: the keys' length before pooling. Defaults to TQ, and is not needed when packed.
+        cu_seqlens: offsets in tokens, or a (query, key) pair of them.
+        return_lse: also returns the float32 [B, TQ, HQ] log-sum-exp, which `topk` can use.
+
+    Returns:
+        o, [B, TQ, HQ, V], or (o, lse). A row that sees no block has o = 0 and lse = -inf.
+    """
+    check_heads(q, k, v)
+    blocks = _line_up(q, k, tokens, block_size, cu_seqlens)
+    return compress_blocks(q, k, v, blocks, scale, return_lse)
+
+
+def topk(
+    q: Tensor,
+    k: Tensor,
+    tokens: int | None = None,
+    lse: Tensor | None = None,
+    *,
+    block_counts: int = 16,
+    block_size: int = 64,
+    scale: float | None = None,
+    cu_seqlens: Offsets | None = None,
+) -> Any:
+    """Chooses each token's blocks by their compression probabilities, summed over its group.
+
+    The first block, the one before the token's own and its own come first. The others follow by
+    falling score, ties going to the lower block. Spare slots hold -1.
+
+    The arguments are those of `compress`. `lse` is computed if it is not given.
+
+    Returns:
+        int32 [B, TQ, H, block_counts].
+    """
+    check_heads(q, k)
+    check_count("block_counts", block_counts)
+    dtype = autocast_dtype(q)
+    q, k = autocast(q.detach(), dtype), autocast(k.detach(), dtype)
+    scale = scale_or_default(scale, q)
+    blocks = _line_up(q, k, tokens, block_size, cu_seqlens)
+    if lse is None:
+        _, lse = compress_blocks(q, k, k, blocks, scale, True)
+    check_tensor("lse", lse)
+    return choose_blocks(q, k, lse, blocks, scale, block_counts)

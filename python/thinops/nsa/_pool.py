@@ -1,0 +1,93 @@
+"""Mean pooling over blocks of tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinops._checks import check_tensor
+from thinops._dispatch import Gradients, Op
+from thinops._extension import C
+from thinops.nsa._arguments import check_block_size
+
+
+def _new_offsets(cu_tokens: Tensor, tokens: int, block: int) -> Tensor:
+    return cu_tokens.new_empty(cu_tokens.shape, dtype=torch.int32)
+
+
+def _run_offsets(cu_tokens: Tensor, tokens: int, block: int) -> Tensor:
+    cu_pooled = _new_offsets(cu_tokens, tokens, block)
+    C.nsa_pool_offsets(cu_tokens, tokens, block, cu_pooled)
+    return cu_pooled
+
+
+def _new_rows(x: Tensor, rows: int, *_: Any) -> Tensor:
+    return x.new_empty((x.shape[0], rows, x.shape[2], x.shape[3]))
+
+
+def _run_forward(x: Tensor, rows: int, *packing: Any) -> Tensor:
+    pooled = _new_rows(x, rows)
+    C.nsa_pool(x, pooled, *packing, False)
+    return pooled
+
+
+def _run_backward(d_pooled: Tensor, rows: int, *packing: Any) -> Tensor:
+    dx = _new_rows(d_pooled, rows)
+    C.nsa_pool(dx, d_pooled, *packing, True)
+    return dx
+
+
+_SCHEMA = "(Tensor x, SymInt rows, Tensor? cu_tokens, Tensor? cu_pooled, int block) -> Tensor"
+_forward = Op(f"nsa_pool{_SCHEMA}", run=_run_forward, fake=_new_rows)
+_backward = Op(f"nsa_pool_backward{_SCHEMA}", run=_run_backward, fake=_new_rows)
+_offsets = Op(
+    "nsa_pool_offsets(Tensor cu_tokens, SymInt tokens, int block) -> Tensor",
+    run=_run_offsets,
+    fake=_new_offsets,
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, _, cu_tokens, cu_pooled, ctx.block = inputs
+    ctx.tokens = x.shape[1]
+    ctx.save_for_backward(cu_tokens, cu_pooled)
+
+
+def _differentiate(ctx: Any, saved: tuple[Any, ...], d_pooled: Tensor) -> Gradients:
+    return (_backward(d_pooled, ctx.tokens, *saved, ctx.block),)
+
+
+_forward.differentiate(_save, _differentiate)
+
+
+def pooled_offsets(cu_tokens: Tensor | None, tokens: int, block: int) -> Any:
+    """Where each packed sequence starts after pooling, or None if there is no packing."""
+    return None if cu_tokens is None else _offsets(cu_tokens, tokens, block)
+
+
+def pool_at(x: Tensor, block: int, cu_tokens: Tensor | None, cu_pooled: Tensor | None) -> Any:
+    tokens = x.shape[1]
+    if cu_tokens is None:
+        rows = (tokens + block - 1) // block
+    else:
+        rows = tokens // block + cu_tokens.shape[0] - 1
+    return _forward(x, rows, cu_tokens, cu_pooled, block)
+
+
+def pool(x: Tensor, *, block_size: int = 64, cu_seqlens: Tensor | None = None) -> Any:
+    """The mean of each block of tokens. A short last block divides by its own length.
+
+    Args:
+        x: [B, T, H, D].
+        block_size: 16, 32, 64 or 128.
+        cu_seqlens: the [N + 1] offsets of packed sequences, in each of which the blocks restart.
+
+    Returns:
+        [B, ceil(T / block_size), H, D]. When packed, T // block_size + N rows: each sequence's
+        blocks in turn, then zeros.
+    """
+    check_tensor("x", x, "B", "T", "H", "D")
+    check_block_size(block_size)
+    if cu_seqlens is not None:
+        check_tensor("cu_seqlens", cu_seqlens, "N + 1")
+    return pool_at(x, block_size, cu_seqlens, pooled_offsets(cu_seqlens, x.shape[1], block_size))

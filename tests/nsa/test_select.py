@@ -1,0 +1,252 @@
+"""Selection with given indices."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import thinops
+from tests.accuracy import STRIDINGS, assert_accurate, compare, restride
+from tests.nsa.inputs import (
+    any_indices,
+    check_select,
+    noise,
+    offsets,
+    qkv,
+    same_indices,
+    with_gradients,
+)
+from thinops import nsa
+from thinops.reference import nsa as reference
+from thinops.reference.attention import attention
+
+BF16 = torch.bfloat16
+
+
+def test_dtypes(device, dtype):
+    q, k, v = qkv(device, dtype, 150, rows=30, batch=2, heads=2, group=4)
+    check_select(q, k, v, any_indices(q, k, 3, 64))
+
+
+@pytest.mark.parametrize("block_size", [16, 32, 64, 128])
+def test_block_sizes(device, block_size):
+    q, k, v = qkv(device, BF16, 2 * block_size + 20, rows=40)
+    check_select(q, k, v, any_indices(q, k, 3, block_size).int(), block_size=block_size)
+
+
+@pytest.mark.parametrize("group", [1, 3, 8, 9, 20, 33])
+def test_group_sizes(device, group):
+    q, k, v = qkv(device, torch.float16, 75, rows=35, heads=2, group=group, k=32)
+    check_select(q, k, v, any_indices(q, k, 2, 32), block_size=32)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(1, 3), (60, 100), (128, 128), (192, 128), (65, 129), (256, 256), (16, 256)], ids=str
+)
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=["bf16", "fp32"])
+def test_head_sizes(device, dtype, sizes):
+    q, k, v = qkv(device, dtype, 80, rows=21, group=5, k=sizes[0], v=sizes[1])
+    check_select(q, k, v, any_indices(q, k, 3, 64))
+
+
+@pytest.mark.parametrize(("slots", "group"), [(0, 4), (1, 16), (17, 4), (37, 16)])
+def test_slot_counts(device, slots, group):
+    q, k, v = qkv(device, BF16, 700, rows=18, group=group, k=16)
+    check_select(q, k, v, any_indices(q, k, slots, 16), block_size=16)
+
+
+def test_many_blocks_of_64(device):
+    """The union of the tokens' blocks goes round the ring several times."""
+    q, k, v = qkv(device, BF16, 2500, rows=17, k=128)
+    check_select(q, k, v, any_indices(q, k, 5, 64))
+
+
+def test_more_blocks_than_shared_memory_can_count(device):
+    q, k, v = qkv(device, BF16, 16 * 17000, rows=3, group=2, k=8)
+    check_select(q, k, v, same_indices(q, k, [16999, 5, 16383, 16384]), block_size=16)
+
+
+@pytest.mark.parametrize("scale", [-0.3, 0.0, 4.0])
+def test_scales(device, dtype, scale):
+    q, k, v = qkv(device, dtype, 70, rows=20, group=4, k=16)
+    check_select(q, k, v, any_indices(q, k, 3, 16), scale=scale, block_size=16)
+
+
+@pytest.mark.parametrize("striding", STRIDINGS[1:])
+def test_strides(device, dtype, striding):
+    q, k, v = qkv(device, dtype, 40, rows=9, batch=2, heads=2, group=3, k=24)
+    indices, incoming = any_indices(q, k, 2, 16), torch.randn_like(q)
+    results = [
+        with_gradients(
+            partial(nsa.select, block_indices=restride(indices, how), block_size=16),
+            *(restride(x, how) for x in (q, k, v)),
+            incoming=restride(incoming, how),
+        )
+        for how in ("contiguous", striding)
+    ]
+    torch.testing.assert_close(*results)
+
+
+@settings(max_examples=12)
+@given(
+    lengths=st.lists(st.tuples(st.integers(0, 20), st.integers(0, 70)), min_size=1, max_size=4),
+    spare=st.integers(0, 3),
+    group=st.sampled_from([1, 4, 7, 16]),
+    slots=st.integers(1, 5),
+    block_size=st.sampled_from([16, 32, 128]),
+    dtype=st.sampled_from([BF16, torch.float32]),
+)
+def test_any_packing(device, lengths, spare, group, slots, block_size, dtype):
+    torch.manual_seed(0)
+    rows, tokens = zip(*lengths, strict=True)
+    q, k, v = qkv(device, dtype, sum(tokens) + spare, rows=sum(rows) + spare, group=group, k=16)
+    indices = any_indices(q, k[:, : max(tokens)], slots, block_size)
+    counts = torch.randint(-1, slots + 3, indices.shape[:3]).to(device)
+    pair = (offsets(rows, device), offsets(tokens, device, torch.int64))
+    options = {"block_counts": counts, "block_size": block_size, "cu_seqlens": pair}
+    check_select(q, k, v, indices, noise(dtype), **options)
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 5), (1, 0, 5), (1, 5, 0), (1, 30, 9)], ids=str)
+def test_empty_tensors_and_more_queries_than_keys(device, dtype, deterministic, shape):
+    q, k, v = qkv(device, dtype, shape[2], rows=shape[1], batch=shape[0], group=2, k=8)
+    check_select(q, k, v, same_indices(q, k, [0]), noise(dtype))
+
+
+@pytest.mark.parametrize("query_heads", [2, 8, 14, 40])
+def test_all_blocks_give_causal_attention(device, query_heads):
+    q, k, v = qkv(device, BF16, 128, heads=2, group=query_heads // 2)
+    ours = partial(thinops.parallel_nsa, block_indices=same_indices(q, k, [0, 1]))
+    compare(ours, partial(attention, causal=True), q, k, v)
+
+
+@pytest.mark.parametrize("padding", [-1, 70, -(2**40), 2**32, 2**62])
+def test_padding_is_skipped(device, padding):
+    q, k, v = qkv(device, BF16, 70, rows=12)
+    ones = q.new_ones(()).expand_as(q)
+    results = [
+        with_gradients(
+            partial(nsa.select, block_indices=same_indices(q, k, blocks)), q, k, v, incoming=ones
+        )
+        for blocks in ([padding, 0], [0])
+    ]
+    torch.testing.assert_close(*results)
+
+
+def test_a_duplicate_adds_ln_2(device):
+    q, k, v = qkv(device, BF16, 128, rows=40)
+    bias = torch.tensor([2.0] * 64 + [1.0] * 64, device=device).double().log()
+    compare(
+        partial(nsa.select, block_indices=same_indices(q, k, [0, 0, 1])),
+        lambda q, k, v: attention(q, k, v, causal=True, mask=bias.to(q.dtype)),
+        q, k, v,
+    )  # fmt: skip
+
+
+def test_an_integer_count_does_not_cut_given_indices(device):
+    q, k, v = qkv(device, BF16, 48, rows=10, k=16)
+    options = {"block_indices": same_indices(q, k, [0, 1, 2]), "block_size": 16}
+    ours = partial(thinops.parallel_nsa, block_counts=1, **options)
+    compare(ours, partial(attention, causal=True), q, k, v)
+
+
+@pytest.mark.parametrize("wanted", range(3))
+def test_one_gradient_at_a_time(device, dtype, wanted):
+    inputs = qkv(device, dtype, 40, rows=10, group=4, k=16)
+    function = partial(nsa.select, block_indices=any_indices(*inputs[:2], 2, 16), block_size=16)
+    incoming = torch.randn_like(inputs[0])
+    expected = with_gradients(function, *inputs, incoming=incoming)[1 + wanted]
+    inputs[wanted].requires_grad_()
+    function(*inputs).backward(incoming)
+    torch.testing.assert_close(inputs[wanted].grad, expected)
+
+
+def test_deterministic_mode_is_right(device, dtype, deterministic):
+    q, k, v = qkv(device, dtype, 100, heads=2, group=3, k=16)
+    check_select(q, k, v, any_indices(q, k, 5, 16), block_size=16)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=["bf16", "fp32"])
+def test_deterministic_mode_repeats(device, dtype, deterministic):
+    q, k, v = qkv(device, dtype, 3000 if device.type == "cuda" else 200, heads=2)
+    function = partial(nsa.select, block_indices=any_indices(q, k, 8, 64))
+    first, *others = (with_gradients(function, q, k, v) for _ in range(3))
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+def test_several_windows(device):
+    """Wide groups and heads make the windows short."""
+    q, k, v = qkv(device, BF16, 130, heads=1, group=128, k=256)
+    indices = torch.where(torch.rand(1, 130, 1, 1) < 0.1, 0, -1).to(device)
+    check_select(q, k, v, indices, block_size=16)
+
+
+def test_bad_offsets_stay_in_bounds(device, dtype, path):
+    q, k, v = qkv(device, dtype, 50, group=4, k=16)
+    indices = any_indices(q, k, 3, 16)
+    for values in ([0, 40, 10, 50], [-9, 20, 999], [30, 0, 50, 0, 50]):
+        cu_seqlens = torch.tensor(values, device=device)
+        function = partial(nsa.select, block_indices=indices, block_size=16, cu_seqlens=cu_seqlens)
+        if path == "cpu":
+            with pytest.raises(ValueError, match="cu_seqlens must"):
+                function(q, k, v)
+        else:
+            assert with_gradients(function, q, k, v)[0].isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
+class TestLarge:
+    @pytest.mark.parametrize(
+        ("group", "k_size", "repeat"), [(16, 128, False), (4, 128, False), (16, 192, True)]
+    )
+    def test_sampled_rows_at_16k(self, device, request, group, k_size, repeat):
+        """Only sampled rows get an incoming gradient, so they alone make dk and dv."""
+        if repeat:
+            request.getfixturevalue("deterministic")
+        tokens, heads = 16384, 3
+        q, k, v = (
+            torch.randn(1, tokens, *shape, device=device, dtype=BF16)
+            for shape in ((heads * group, k_size), (heads, k_size), (heads, 128))
+        )
+        own = torch.arange(tokens, device=device)[:, None, None] // 64
+        indices = (torch.rand(1, tokens, heads, 16, device=device) * (own + 1)).long()
+        rows = torch.randperm(tokens)[:24].tolist()
+        incoming = q.new_zeros(1, tokens, heads * group, 128)
+        incoming[:, rows] = torch.randn_like(incoming[:, rows])
+        function = partial(nsa.select, block_indices=indices)
+        o, dq, dk, dv = with_gradients(function, q, k, v, incoming=incoming)
+
+        def sampled(q, k, v):
+            return torch.cat(
+                [
+                    reference.select(q[:, [i]], k[:, : t + 1], v[:, : t + 1], indices[:, [t]])
+                    for i, t in enumerate(rows)
+                ],
+                1,
+            )
+
+        exact, plain = (
+            with_gradients(
+                sampled, *(x.to(to) for x in (q[:, rows], k, v)), incoming=incoming[:, rows].to(to)
+            )
+            for to in (torch.float64, BF16)
+        )
+        for i, actual in enumerate((o[:, rows], dq[:, rows], dk, dv)):
+            assert_accurate(f"result {i}", actual, exact[i], plain[i], 3 if i else 2)
+
+    def test_long_lists(self, device):
+        """Every token chooses from few blocks, so lists are cut into many items."""
+        q, k, v = qkv(device, BF16, 2048, heads=2, k=128)
+        check_select(q, k, v, any_indices(q, k[:, :256], 4, 64))
+
+    def test_rows_past_element_2_to_the_31(self, device):
+        q, k, v = qkv(device, BF16, 65)
+        memory = q.new_empty(65, 2**25 + 64)
+        far = memory[None, :, :1024].unflatten(2, (16, 64)).copy_(q)
+        function = partial(nsa.select, block_indices=same_indices(q, k, [0, 1]))
+        torch.testing.assert_close(*(with_gradients(function, x, k, v) for x in (far, q)))
