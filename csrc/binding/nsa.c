@@ -37,12 +37,13 @@ ENTRY_POINT(nsa_pool, PoolParams, NAMED_FIELD(PoolParams, tokens, "x", false),
             NAMED_FIELD(PoolParams, cu_out, "the pooled offsets", true),
             NAMED_FIELD(PoolParams, block, "block_size", false), FIELD(PoolParams, backward))
 
-ENTRY_POINT(nsa_topk, TopkParams, FIELD(TopkParams, q), FIELD(TopkParams, k), FIELD(TopkParams, lse),
-            NAMED_FIELD(TopkParams, cu_q, "cu_seqlens", true),
+ENTRY_POINT(nsa_topk, TopkParams, FIELD(TopkParams, q), FIELD(TopkParams, k),
+            FIELD(TopkParams, lse), NAMED_FIELD(TopkParams, cu_q, "cu_seqlens", true),
             NAMED_FIELD(TopkParams, cu_tokens, "the keys' cu_seqlens", true),
             NAMED_FIELD(TopkParams, cu_k, "the pooled offsets", true), FIELD(TopkParams, tokens),
             NAMED_FIELD(TopkParams, block, "block_size", false), FIELD(TopkParams, scale),
             FIELD(TopkParams, indices))
 
-PyMethodDef nsa_methods[] = {METHOD(nsa_select_fwd), METHOD(nsa_select_bwd), METHOD(nsa_pool_offsets),
-                             METHOD(nsa_pool), METHOD(nsa_topk), {0}};
+PyMethodDef nsa_methods[] = {METHOD(nsa_select_fwd),   METHOD(nsa_select_bwd),
+                             METHOD(nsa_pool_offsets), METHOD(nsa_pool),
+                             METHOD(nsa_topk),         {0}};

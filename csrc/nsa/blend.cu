@@ -1,9 +1,9 @@
 // The pass by token: o = sum over slots of weights x values, or dq = scale * sum of weights x keys.
 //
 // A block has 16 warps and up to 128 columns. A warp's 16 rows are heads of one token, or of two
-// when a group has at most 8. The block lists the pieces that any of its tokens chose, in order, and
-// streams them through a ring of three phases; in each phase a warp multiplies only its own pieces.
-// Weights go straight from global memory to registers, a pair ahead.
+// when a group has at most 8. The block lists the pieces that any of its tokens chose, in order,
+// and streams them through a ring of three phases; in each phase a warp multiplies only its own
+// pieces. Weights go straight from global memory to registers, a pair ahead.
 #include "cuda/launch.cuh"
 #include "cuda/ptx/pair.cuh"
 #include "nsa/items.cuh"
@@ -27,7 +27,7 @@ struct BlendParams {
 // The ring follows it.
 struct __align__(1024) Listing {
   uint32_t marks[THREADS];
-  int ranks[THREADS];  // of each word's first mark
+  int ranks[THREADS];    // of each word's first mark
   int2 pieces[THREADS];  // first key and count
   int sums[WARPS];
 };
@@ -114,7 +114,8 @@ DEVICE void aim_at_pair(const BlendParams &params, const Rows &rows, uint32_t fi
   const int lane = turn % 32, slot = params.head_tiles ? lane : lane % 16;
 #pragma unroll
   for (int r = 0; r < 2; r++) {
-    const bool used = turn != NO_PAIR && rows.token[r] >= 0 && (params.head_tiles || lane / 16 == r);
+    const bool used =
+        turn != NO_PAIR && rows.token[r] >= 0 && (params.head_tiles || lane / 16 == r);
     const uint32_t pair = first_pair + rows.token[r] * plan.slots + slot;
     weights.place[r] = used ? weight_place(plan, pair, rows.head[r]) : NO_ROW;
     if (!FORWARD) continue;
@@ -139,7 +140,8 @@ DEVICE void prefetch_pair(const BlendParams &params, int unit, uint32_t first_pa
   const unsigned next = __reduce_min_sync(ALL_LANES, turn);
   if (next == NO_PAIR) return;
   const int lane = next % 32, line = threadIdx.x % 32;
-  const int2 row = row_of_warp(params, unit, (params.head_tiles ? 0 : lane / 16 * 8) + line % 4 * 4);
+  const int2 row =
+      row_of_warp(params, unit, (params.head_tiles ? 0 : lane / 16 * 8) + line % 4 * 4);
   const uint32_t pair = first_pair + row.x * plan.slots + (params.head_tiles ? lane : lane % 16);
   if (row.y < plan.group && line / 4 * 16 < plan.piece)
     prefetch_l2(lane_weights(plan, weight_place(plan, pair, row.y) + line / 4 * plan.group));
@@ -201,10 +203,12 @@ DEVICE void add_pieces(const BlendParams &params, const Listing &listing, Source
         uint32_t a[4];
 #pragma unroll
         for (int i = 0; i < 4; i++)
-          a[i] = FORWARD ? multiply_pairs<T>(weights.a[step][i], factors[i % 2]) : weights.a[step][i];
+          a[i] =
+              FORWARD ? multiply_pairs<T>(weights.a[step][i], factors[i % 2]) : weights.a[step][i];
         const uint32_t keys = tile + 16 * step * PANEL_ROW_BYTES;
         add_panel_product<T>(rows.sums, a, keys);
-        if (source.width > PANEL) add_panel_product<T>(rows.sums + PANEL / 2, a, keys + PANEL_BYTES);
+        if (source.width > PANEL)
+          add_panel_product<T>(rows.sums + PANEL / 2, a, keys + PANEL_BYTES);
         load_step(plan, weights, step);
       }
     }
@@ -258,7 +262,8 @@ DEVICE void write_rows(const BlendParams &params, Window window, int unit, int f
 }
 
 template <typename T, bool FORWARD>
-static __global__ void __launch_bounds__(THREADS) blend(const __grid_constant__ BlendParams params) {
+static __global__ void __launch_bounds__(THREADS)
+    blend(const __grid_constant__ BlendParams params) {
   const Plan &plan = params.plan;
   Listing &listing = *(Listing *)dynamic_shared();
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -269,9 +274,9 @@ static __global__ void __launch_bounds__(THREADS) blend(const __grid_constant__ 
   const int unit = block % params.window_blocks * WARPS + warp;
   const Window window = window_of(&plan, number);
   const Tensor &matrix = FORWARD ? plan.p.v : plan.p.k;
-  const Source source = {
-      (const uint16_t *)matrix.data + offset_of(&matrix, window.batch, 0, window.head) + first_column,
-      matrix.stride[1], (int)matrix.shape[3] - first_column};
+  const Source source = {(const uint16_t *)matrix.data +
+                             offset_of(&matrix, window.batch, 0, window.head) + first_column,
+                         matrix.stride[1], (int)matrix.shape[3] - first_column};
 
   Rows rows = {};
 #pragma unroll
@@ -318,7 +323,8 @@ Status select_blend(const Plan *plan, const Call *call, bool forward) {
 
   const int64_t windows =
       min64(plan->chunk_windows, plan->windows - plan->chunk * plan->chunk_windows);
-  const int ring_bytes = (int)max64(PHASES * params.slabs * params.slab_bytes, WARPS * 16 * COLUMNS * 2);
+  const int ring_bytes =
+      (int)max64(PHASES * params.slabs * params.slab_bytes, WARPS * 16 * COLUMNS * 2);
   const Grid grid = {windows * params.window_blocks * params.slices, THREADS,
                      (int)sizeof(Listing) + ring_bytes};
   return WITH_HALF_TYPE(p.q.dtype, forward ? launch<blend<T, true>>(call, grid, params)

@@ -21,7 +21,8 @@ DEVICE int piece_of_pair(const Plan &plan, Window window, int pair) {
 
 DEVICE int pairs_of_piece(const Plan &plan, const int *counters, int piece) {
   int count = 0;
-  for (int list = 0; list < plan.lists; list++) count += counters[piece * (int64_t)plan.lists + list];
+  for (int list = 0; list < plan.lists; list++)
+    count += counters[piece * (int64_t)plan.lists + list];
   return count;
 }
 

@@ -1,10 +1,11 @@
 // Backward, by piece. With keys along the rows of each product:
 //
-//   P = gate * exp(scale * k q^T - lse),   dS = P * (v dout^T - delta),   dv += P dout,   dk += dS q
+//   P = gate * exp(scale * k q^T - lse),   dS = P * (v dout^T - delta),   dv += P dout,   dk += dS
+//   q
 //
-// and dS, transposed, becomes the pair's weights, from which blend.cu forms dq. Blocks of four warps
-// take items from the queue, hold the piece's dk and dv in registers, and add them to fp32 sums at
-// the end. The widest heads take two sweeps over an item, each for half of the columns.
+// and dS, transposed, becomes the pair's weights, from which blend.cu forms dq. Blocks of four
+// warps take items from the queue, hold the piece's dk and dv in registers, and add them to fp32
+// sums at the end. The widest heads take two sweeps over an item, each for half of the columns.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -168,7 +169,7 @@ static Status launch_key_gradients(const Plan *plan, const Call *call) {
   const int64_t k = plan->p.k.shape[3], v = plan->p.v.shape[3];
   if (k <= 64 && v <= 64) return launch_key_gradients_as<T, HOPPER, 64, 64, 64>(plan, call);
   if (k <= 128 && v <= 128)
-    return launch_key_gradients_as<T, HOPPER, 128, 128, HOPPER ? 64 : 32>(plan, call);
+    return launch_key_gradients_as < T, HOPPER, 128, 128, HOPPER ? 64 : 32 > (plan, call);
   if (k <= 192 && v <= 128) return launch_key_gradients_as<T, HOPPER, 192, 128, 32>(plan, call);
   return launch_key_gradients_as<T, HOPPER, 256, 256, 16, 2>(plan, call);
 }

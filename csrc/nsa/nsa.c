@@ -48,7 +48,8 @@ static Status check_same_sequences(const Tensor *a, const Tensor *b) {
   REQUIRE(a->shape[0] == b->shape[0],
           "%s and %s must have the same length, got %" PRId64 " and %" PRId64, a->name, b->name,
           a->shape[0], b->shape[0]);
-  REQUIRE(a->shape[0] <= NSA_MAX_LENGTH, "%s must have at most %d offsets", a->name, NSA_MAX_LENGTH);
+  REQUIRE(a->shape[0] <= NSA_MAX_LENGTH, "%s must have at most %d offsets", a->name,
+          NSA_MAX_LENGTH);
   return OK;
 }
 
@@ -129,8 +130,14 @@ static Status check_tokens(int64_t tokens) {
   return OK;
 }
 
+static Status check_pool_size(int64_t block) {
+  REQUIRE(block >= 1 && block <= NSA_MAX_LENGTH, "block_size must be from 1 to %d, got %" PRId64,
+          NSA_MAX_LENGTH, block);
+  return OK;
+}
+
 Status nsa_pool_offsets(OffsetParams *p, const Call *call) {
-  TRY(check_block(p->block));
+  TRY(check_pool_size(p->block));
   TRY(check_tokens(p->tokens));
   TRY(check_offsets(call, &p->cu_tokens, 1, p->tokens));
   TRY(check_dtype(&p->cu_out, DTYPE_BIT(I32)));
@@ -147,7 +154,7 @@ static int64_t pooled_rows(const PoolParams *p) {
 
 Status nsa_pool(PoolParams *p, const Call *call) {
   const Tensor *x = &p->tokens;
-  TRY(check_block(p->block));
+  TRY(check_pool_size(p->block));
   TRY(CHECK_SHAPE(x, "[B, T, H, D]", ANY_SIZE, ANY_SIZE, ANY_SIZE, ANY_SIZE));
   TRY(check_token_count(x));
   TRY(check_offsets(call, &p->cu_tokens, x->shape[0], x->shape[1]));

@@ -1,8 +1,8 @@
 // Native Sparse Attention: selection, the gated sum of the branches, pooling and top-k.
 // The compression and window branches are calls to attention.h.
 //
-// Within a sequence, query row t has position p = t + (key tokens) - (query rows). A slot of value j
-// stands for the keys [j * block, (j + 1) * block) up to p, and one softmax spans a row's slots.
+// Within a sequence, query row t has position p = t + (key tokens) - (query rows). A slot of value
+// j stands for the keys [j * block, (j + 1) * block) up to p, and one softmax spans a row's slots.
 // A row with no usable slot has o = 0, lse = -inf and no gradients.
 #pragma once
 

@@ -26,13 +26,15 @@ DEVICE void for_share(int64_t width, Visit visit) {
 DEVICE Line load_line(const Tensor &t, HeadRow row) {
   Line line = {};
   const int64_t offset = offset_of(t, row);
-  for_share(t.shape[3], [&](int i, int c) { line.x[i] = load_float(&t, offset + c * t.stride[3]); });
+  for_share(t.shape[3],
+            [&](int i, int c) { line.x[i] = load_float(&t, offset + c * t.stride[3]); });
   return line;
 }
 
 DEVICE void store_line(const Tensor &t, HeadRow row, const Line &line) {
   const int64_t offset = offset_of(t, row);
-  for_share(t.shape[3], [&](int i, int c) { store_float(&t, offset + c * t.stride[3], line.x[i]); });
+  for_share(t.shape[3],
+            [&](int i, int c) { store_float(&t, offset + c * t.stride[3], line.x[i]); });
 }
 
 DEVICE float dot(const Line &a, const Line &b) {
@@ -115,8 +117,9 @@ static __global__ void __launch_bounds__(THREADS)
   const HeadRow row = head_row(plan.p.q, number);
   const Query query = load_query(plan, row);
   Line dq = {};
-  for_keys(plan.p, row,
-           [&](const Line &k, const Line &v) { mix(dq, 1, differentiate(plan, query, k, v).y, k); });
+  for_keys(plan.p, row, [&](const Line &k, const Line &v) {
+    mix(dq, 1, differentiate(plan, query, k, v).y, k);
+  });
   store_line(plan.p.dq, row, dq);
 }
 

@@ -12,7 +12,7 @@ static int64_t tune(const char *name, int64_t value) {
 }
 
 #define SCRATCH_BYTES (tune("NSA_SCRATCH", 1024) << 20)  // of weights
-#define WINDOW_BYTES (tune("NSA_WINDOW", 12) << 20)  // of queries, and in backward of dout too
+#define WINDOW_BYTES (tune("NSA_WINDOW", 12) << 20)      // of queries, and in backward of dout too
 #define ITEM_ROWS tune("NSA_ITEM", 4096)
 #define FEWEST_ITEM_ROWS 256
 #define ITEMS_PER_MULTIPROCESSOR 8
@@ -66,7 +66,8 @@ static void size_windows(Plan *plan, const Call *call) {
   const int64_t chunk_rows = (int64_t)plan->chunk_windows * plan->window_pairs * plan->group;
   const int64_t share = chunk_rows / call->multiprocessors / ITEMS_PER_MULTIPROCESSOR;
   const int64_t item_rows = clamp64(share, FEWEST_ITEM_ROWS, ITEM_ROWS);
-  plan->item_entries = p->deterministic ? plan->window_pairs : (int)ceil_div(item_rows, plan->group);
+  plan->item_entries =
+      p->deterministic ? plan->window_pairs : (int)ceil_div(item_rows, plan->group);
   plan->chunk_items = plan->chunk_windows * (min64(plan->pieces, plan->window_pairs) +
                                              plan->window_pairs / plan->item_entries);
 }

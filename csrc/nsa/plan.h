@@ -1,16 +1,18 @@
 // How selection's CUDA kernels divide their work.
 //
-// Keys are cut into *pieces* of min(block, 64), so a slot of 128 keys counts as two. A *pair* is one
-// (token, KV head, slot). Neighbouring tokens choose different pieces, so no single order of work
-// shares both queries and keys. The kernels therefore make two passes:
+// Keys are cut into *pieces* of min(block, 64), so a slot of 128 keys counts as two. A *pair* is
+// one (token, KV head, slot). Neighbouring tokens choose different pieces, so no single order of
+// work shares both queries and keys. The kernels therefore make two passes:
 //
-//   by piece (scores.cuh, key_gradients.cuh): one piece meets the gathered queries that chose it, and
+//   by piece (scores.cuh, key_gradients.cuh): one piece meets the gathered queries that chose it,
+//   and
 //     each pair's weights (probabilities, or score gradients) go to scratch memory;
 //   by token (blend.cu): neighbouring tokens multiply their weights by the values (or keys), and
 //     share one load of each piece that any of them chose.
 //
-// A *window* is a run of one KV head's tokens whose queries stay in L2. index.cu sorts each window's
-// pairs by piece and cuts the lists into *items*. A *chunk* is as many windows as the scratch holds.
+// A *window* is a run of one KV head's tokens whose queries stay in L2. index.cu sorts each
+// window's pairs by piece and cuts the lists into *items*. A *chunk* is as many windows as the
+// scratch holds.
 #pragma once
 
 #include "nsa/nsa.h"
@@ -70,7 +72,7 @@ typedef struct {
   void *weights;  // [chunk_windows, window_pairs] pairs; NULL in a backward without dq
   float *peaks;   // forward: [chunk_windows, window_pairs, group, 2], see scores.cuh
 
-  RowFacts *facts;          // backward: [B, TQ, HQ]
+  RowFacts *facts;           // backward: [B, TQ, HQ]
   float *dk_sums, *dv_sums;  // backward: contiguous, or NULL
 } Plan;
 

@@ -30,7 +30,8 @@ struct Pooling {
 };
 
 template <typename T>
-static __global__ void __launch_bounds__(THREADS) pool_runs(const __grid_constant__ Pooling params) {
+static __global__ void __launch_bounds__(THREADS)
+    pool_runs(const __grid_constant__ Pooling params) {
   constexpr int RUN = VECTOR_LENGTH<T>;
   const PoolParams &p = params.p;
   const int lane = threadIdx.x % 32, sharer = lane / RUNS_PER_WARP;
@@ -41,7 +42,9 @@ static __global__ void __launch_bounds__(THREADS) pool_runs(const __grid_constan
   const int column = (int)(run % params.runs_per_head) * RUN;
   const Span span = pooled_span(&p, row.token);
   const int length = present ? (int)span.length : 0;
-  const auto token = [&](int t) { return offset_of(&p.tokens, row.batch, span.start + t, row.head); };
+  const auto token = [&](int t) {
+    return offset_of(&p.tokens, row.batch, span.start + t, row.head);
+  };
 
   float mean[RUN] = {};
   if (p.backward) {

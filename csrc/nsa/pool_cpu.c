@@ -7,7 +7,8 @@ Status pool_offsets_cpu(const OffsetParams *p) {
   int32_t *out = p->cu_out.data;
   out[0] = 0;
   for (int64_t n = 0; n < sequence_count(&p->cu_tokens); n++)
-    out[n + 1] = out[n] + (int)ceil_div(sequence_span(&p->cu_tokens, n, p->tokens).length, p->block);
+    out[n + 1] =
+        out[n] + (int)ceil_div(sequence_span(&p->cu_tokens, n, p->tokens).length, p->block);
   return OK;
 }
 

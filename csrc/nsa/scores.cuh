@@ -1,8 +1,8 @@
 // Forward, by piece: each pair's weights are 2^(s - peak), where s is the scaled score in base 2.
 //
 // `peak` is the pair's largest s, rounded up to an integer, so that blend.cu can bring pairs to a
-// common scale without rounding again. It is stored with the weights' sum. Blocks of four warps take
-// items from the queue, keep the piece in shared memory, and gather 64 query rows at a time.
+// common scale without rounding again. It is stored with the weights' sum. Blocks of four warps
+// take items from the queue, keep the piece in shared memory, and gather 64 query rows at a time.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -67,7 +67,8 @@ static __global__ void __launch_bounds__(TILE_THREADS)
         const GatheredRow row = next_row<64>(plan, cursor);
         gather_rows<64, WIDTH>(shared_address(memory.q[tile % STAGES]), p.q, queries, row);
         if (threadIdx.x % 32 < 16) {
-          memory.rows[tile % STAGES][own_row<64>()] = {row.pair < 0 ? -1 : first + row.pair, row.head,
+          memory.rows[tile % STAGES][own_row<64>()] = {row.pair < 0 ? -1 : first + row.pair,
+                                                       row.head,
                                                        min(row.token + reach, item.keys - 1)};
         }
       }

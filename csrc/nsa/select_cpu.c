@@ -1,5 +1,5 @@
-// Selection on the CPU. Forward and dq take one (token, KV head) at a time. dk and dv take one block
-// of keys at a time and visit its queries in order, so no result depends on the thread count.
+// Selection on the CPU. Forward and dq take one (token, KV head) at a time. dk and dv take one
+// block of keys at a time and visit its queries in order, so no result depends on the thread count.
 #include "core/floats.h"
 #include "core/threads.h"
 #include "nsa/nsa.h"

@@ -1,7 +1,7 @@
 // Tiles of 16-bit elements in shared memory, and products of them by four warps.
 //
-// A tile of ROWS x WIDTH is WIDTH / 64 swizzled panels, one after another. The products run on wgmma
-// if HOPPER and on mma otherwise; either way warp w holds rows 16w.. of the result.
+// A tile of ROWS x WIDTH is WIDTH / 64 swizzled panels, one after another. The products run on
+// wgmma if HOPPER and on mma otherwise; either way warp w holds rows 16w.. of the result.
 #pragma once
 
 #include "cuda/ptx/barrier.cuh"
@@ -31,7 +31,8 @@ DEVICE void copy_keys(uint32_t tile, const Tensor &t, int batch, int head, int f
   for (int row = threadIdx.x / 8; row < 64; row += TILE_THREADS / 8) {
     const bool present = row < count;
     const int64_t offset = offset_of(&t, batch, present ? first + row : 0, head);
-    copy_row<64, WIDTH>(tile, row, (const uint16_t *)t.data + offset, present ? (int)t.shape[3] : 0);
+    copy_row<64, WIDTH>(tile, row, (const uint16_t *)t.data + offset,
+                        present ? (int)t.shape[3] : 0);
   }
 }
 
@@ -67,11 +68,13 @@ DEVICE void multiply_rows(float *d, uint32_t a, uint32_t b) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
 #pragma unroll
   for (int step = 0; step < WIDTH / 16; step++) {
-    const int a_panel = step / 4 * 64 * PANEL_ROW_BYTES, b_panel = step / 4 * ROWS * PANEL_ROW_BYTES;
+    const int a_panel = step / 4 * 64 * PANEL_ROW_BYTES,
+              b_panel = step / 4 * ROWS * PANEL_ROW_BYTES;
     const int chunk = step % 4 * 2;
     if constexpr (HOPPER) {
       wgmma_shared<T, ROWS>(d, advance_descriptor(matrix_descriptor(a), a_panel + 16 * chunk),
-                            advance_descriptor(matrix_descriptor(b), b_panel + 16 * chunk), step > 0);
+                            advance_descriptor(matrix_descriptor(b), b_panel + 16 * chunk),
+                            step > 0);
     } else {
       uint32_t left[4], right[4];
       load_matrices(left, a + a_panel + swizzled(16 * warp + lane % 16, chunk + lane / 16));

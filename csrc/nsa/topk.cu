@@ -1,8 +1,9 @@
 // Top-k in two kernels: one sums each block's probabilities over the group, the other chooses.
 //
 // A *unit* is a tile of one KV head's tokens. The sums of as many units as fit in a bounded scratch
-// are alive at a time. On tensor cores a tile has 64 tokens: a product takes one head of each and 64
-// pooled keys, so the sum over heads stays in registers. fp32 and decoding have tiles of one token.
+// are alive at a time. On tensor cores a tile has 64 tokens: a product takes one head of each and
+// 64 pooled keys, so the sum over heads stays in registers. fp32 and decoding have tiles of one
+// token.
 #include "cuda/launch.cuh"
 #include "cuda/reduce.cuh"
 #include "nsa/runs.cuh"
@@ -193,8 +194,8 @@ Status topk_cuda(TopkParams *p, const Call *call) {
     TRY(cuda_status(cudaMemsetAsync(p->indices.data, 0xff, 4 * element_count(&p->indices),
                                     (cudaStream_t)call->stream)));
   Choice choice = {*p, tiled ? TILE : 1};
-  choice.tiles =
-      (int)(tiled && packed ? packed_tile_count(&p->cu_q, rows, TILE) : ceil_div(rows, choice.tile));
+  choice.tiles = (int)(tiled && packed ? packed_tile_count(&p->cu_q, rows, TILE)
+                                       : ceil_div(rows, choice.tile));
   choice.columns = (int)round_up(max64(min64(p->tokens / p->block, p->k.shape[1]), 1), TILE);
   choice.vectors = rows_are_vectors(&p->q) && rows_are_vectors(&p->k);
   const int64_t units = p->k.shape[0] * p->k.shape[2] * choice.tiles;

@@ -20,8 +20,9 @@ def both(name, **options):
 
 
 @pytest.mark.parametrize("shape", [(2, 70, 3, 24), (1, 32, 1, 5), (1, 0, 2, 8)], ids=str)
-def test_pool(device, dtype, shape):
-    compare(*both("pool", block_size=16), torch.randn(shape).to(device, dtype))
+@pytest.mark.parametrize("block_size", [3, 16])
+def test_pool(device, dtype, shape, block_size):
+    compare(*both("pool", block_size=block_size), torch.randn(shape).to(device, dtype))
 
 
 @pytest.mark.parametrize("striding", STRIDINGS[1:])
@@ -47,7 +48,9 @@ def test_packed_compression(device):
     pair = (offsets([40, 0, 9], device), offsets([40, 7, 70], device))
     k, v = (nsa.pool(x, block_size=16, cu_seqlens=pair[1]) for x in (k, v))
     _, theirs = both("compress", tokens=120, block_size=16, cu_seqlens=pair)
-    compare(partial(nsa.compress, block_size=16, cu_seqlens=pair), theirs, q, k, v, noise=noise(BF16))
+    compare(
+        partial(nsa.compress, block_size=16, cu_seqlens=pair), theirs, q, k, v, noise=noise(BF16)
+    )
 
 
 def check_topk(q, k, tokens, count, **options):

@@ -1,5 +1,6 @@
 """What the NSA functions check and derive before they allocate anything."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,11 +10,11 @@ from thinops.ops.attention import Offsets, _check_constant, _offsets
 _BLOCK_SIZES = (16, 32, 64, 128)
 
 
-def check_count(name: str, x: object) -> None:
-    if isinstance(x, bool | Tensor) or not (isinstance(x, torch.SymInt) or hasattr(x, "__index__")):
+def check_count(name: str, x: object, least: int = 0) -> None:
+    if isinstance(x, bool) or not isinstance(x, (int, torch.SymInt, np.integer)):
         raise TypeError(f"{name} must be an integer, got {type(x).__name__}")
-    if x < 0:  # type: ignore[operator]
-        raise ValueError(f"{name} must not be negative, got {x}")
+    if x < least:
+        raise ValueError(f"{name} must be at least {least}, got {x}")
 
 
 def check_block_size(block_size: int) -> None:

@@ -135,7 +135,9 @@ def parallel_nsa(
     elif g_cmp is not None:
         pooled = (pool_at(k, block_size, cu_k, cu_pooled), pool_at(v, block_size, cu_k, cu_pooled))
     scale = scale_or_default(scale, q)
-    o = sum_branches(q, k, v, gates, pooled, blocks, slots, window_size, scale, block_indices, counts)
+    o = sum_branches(
+        q, k, v, gates, pooled, blocks, slots, window_size, scale, block_indices, counts
+    )
     for gate in gates[: 3 if window_size > 0 else 2]:
         if gate is not None and gate.dtype != o.dtype:
             o = o.to(torch.promote_types(o.dtype, gate.dtype))

@@ -8,7 +8,7 @@ from torch import Tensor
 from thinops._checks import check_tensor
 from thinops._dispatch import Gradients, Op
 from thinops._extension import C
-from thinops.nsa._arguments import check_block_size
+from thinops.nsa._arguments import check_count
 
 
 def _new_offsets(cu_tokens: Tensor, tokens: int, block: int) -> Tensor:
@@ -79,7 +79,7 @@ def pool(x: Tensor, *, block_size: int = 64, cu_seqlens: Tensor | None = None) -
 
     Args:
         x: [B, T, H, D].
-        block_size: 16, 32, 64 or 128.
+        block_size: any positive number of tokens.
         cu_seqlens: the [N + 1] offsets of packed sequences, in each of which the blocks restart.
 
     Returns:
@@ -87,7 +87,7 @@ def pool(x: Tensor, *, block_size: int = 64, cu_seqlens: Tensor | None = None) -
         blocks in turn, then zeros.
     """
     check_tensor("x", x, "B", "T", "H", "D")
-    check_block_size(block_size)
+    check_count("block_size", block_size, least=1)
     if cu_seqlens is not None:
         check_tensor("cu_seqlens", cu_seqlens, "N + 1")
     return pool_at(x, block_size, cu_seqlens, pooled_offsets(cu_seqlens, x.shape[1], block_size))

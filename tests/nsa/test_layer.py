@@ -1,0 +1,178 @@
+"""nn.NativeSparseAttention, and the adapters with fla's names."""
+
+import pytest
+import torch
+
+from tests.nsa.inputs import gates, offsets, qkv
+from thinops import nn, nsa
+from thinops.compat.adapters import fla_nsa
+from thinops.reference import nsa as reference
+
+SIZES = {"hidden_size": 12, "num_heads": 2, "num_kv_heads": 1, "head_dim": 8, "qkv_bias": True}
+SIZES |= {"block_size": 16, "block_counts": 4, "window_size": 9}
+CLOSE = {"atol": 2e-5, "rtol": 1e-4}
+
+
+@pytest.fixture
+def layer(device):
+    return nn.NativeSparseAttention(**SIZES).to(device)
+
+
+def plain_layer(weights, x):
+    def project(name, width):
+        y = x @ weights[f"{name}_proj.weight"].T + weights.get(f"{name}_proj.bias", 0)
+        return y.unflatten(2, (-1, width))
+
+    def rotate(y):
+        angles = torch.outer(torch.arange(y.shape[1]), 10000 ** (-torch.arange(4) / 4)).to(y)
+        z = torch.complex(y[..., :4], y[..., 4:]) * torch.exp(1j * angles)[:, None]
+        return torch.cat([z.real, z.imag], 3)
+
+    q, k, v = rotate(project("q", 8)), rotate(project("k", 8)), project("v", 8)
+    o = reference.parallel_nsa(
+        q, k, v, *project("g", 3).sigmoid().unbind(3), block_size=16, block_counts=4, window_size=9
+    )
+    return o.flatten(2) @ weights["o_proj.weight"].T
+
+
+def padded_batch(device):
+    mask = torch.ones(3, 90, dtype=torch.int64, device=device)
+    mask[0, :21], mask[1, 40:83], mask[2, 85:] = 0, 0, 0
+    return torch.randn(3, 90, 12).to(device), mask
+
+
+def test_state_dict_has_flas_names():
+    shapes = {k: tuple(x.shape) for k, x in nn.NativeSparseAttention(**SIZES).state_dict().items()}
+    assert shapes == {
+        **{"q_proj.weight": (16, 12), "k_proj.weight": (8, 12), "v_proj.weight": (8, 12)},
+        **{"q_proj.bias": (16,), "k_proj.bias": (8,), "v_proj.bias": (8,)},
+        **{"g_proj.weight": (6, 12), "o_proj.weight": (12, 16)},
+    }
+
+
+def test_output_and_gradients(layer, device):
+    x = torch.randn(1, 100, 12).to(device)
+    weights = {name: p.detach().double().requires_grad_() for name, p in layer.named_parameters()}
+    actual, expected = layer(x), plain_layer(weights, x.double())
+    torch.testing.assert_close(actual, expected.float(), **CLOSE)
+    actual.square().sum().backward()
+    expected.square().sum().backward()
+    for name, parameter in layer.named_parameters():
+        torch.testing.assert_close(parameter.grad, weights[name].grad.float(), **CLOSE)
+
+
+def test_padded_and_packed_equal_each_alone(layer, device):
+    x, mask = padded_batch(device)
+    x.requires_grad_()
+    keep = mask.bool()
+    alone = torch.cat([layer(row[kept][None])[0] for row, kept in zip(x, keep, strict=True)])
+    padded = layer(x, attention_mask=mask)
+    packed = layer(x[keep][None], cu_seqlens=offsets(mask.sum(1).tolist(), device))[0]
+    assert not padded[~keep].any()
+    (expected,) = torch.autograd.grad(alone.square().sum(), x)
+    for actual in (padded[keep], packed):
+        torch.testing.assert_close(actual, alone, **CLOSE)
+        torch.testing.assert_close(
+            torch.autograd.grad(actual.square().sum(), x)[0], expected, **CLOSE
+        )
+
+
+STEPS = [(0, 15), (15, 16), (16, 17), (17, 79), (79, 80), (80, 88), (88, 89), (89, 90)]
+
+
+@pytest.mark.parametrize("masking", ["none", "whole", "new"])
+@torch.no_grad()
+def test_decoding_equals_one_call(layer, device, masking):
+    x, mask = padded_batch(device)
+    expected = layer(x, attention_mask=None if masking == "none" else mask)
+    cache = layer.Cache()
+    for start, end in STEPS:
+        part = {"none": None, "whole": mask[:, :end], "new": mask[:, start:end]}[masking]
+        actual = layer(x[:, start:end], attention_mask=part, cache=cache)
+        torch.testing.assert_close(actual, expected[:, start:end], **CLOSE)
+    assert len(cache) == 90
+
+
+@torch.no_grad()
+def test_a_reordered_cache_goes_on_without_a_mask(layer, device):
+    x, mask = padded_batch(device)
+    mask[:, -1] = 1
+    rows, cache = torch.tensor([2, 0], device=device), layer.Cache()
+    with torch.autocast(device.type, torch.float16):
+        layer(x[:, :-1], attention_mask=mask[:, :-1], cache=cache)
+        cache.reorder(rows)
+        actual = layer(x[rows, -1:], cache=cache)
+        expected = layer(x, attention_mask=mask)[rows, -1:]
+    torch.testing.assert_close(actual, expected, atol=2e-3, rtol=1e-2)
+
+
+def test_layer_errors():
+    layer, x = nn.NativeSparseAttention(**SIZES), torch.zeros(2, 5, 12)
+    cache = layer.Cache()
+    layer(x, cache=cache)
+    other = nn.NativeSparseAttention(**SIZES | {"block_size": 32})
+    for call, message in [
+        (lambda: layer(x[..., :5]), "must have 12 features"),
+        (lambda: layer(x, attention_mask=torch.ones(2, 4)), r"must have shape \(2, 5\)"),
+        (lambda: layer(x, cu_seqlens=torch.tensor([0, 5]), cache=cache), "cannot be combined"),
+        (lambda: layer(x[:1], cache=cache), "holds 2 sequences"),
+        (lambda: other(x, cache=cache), "other heads, block_size or dtype"),
+        (lambda: nn.NativeSparseAttention(num_heads=6), "multiple of num_kv_heads"),
+        (lambda: nn.NativeSparseAttention(head_dim=7), "head_dim must be even"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_the_layer_compiles():
+    layer = nn.NativeSparseAttention(**SIZES)
+    x, mask = padded_batch("cpu")
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x, attention_mask=mask), layer(x, attention_mask=mask))
+
+
+class GrowingCache:
+    """The part of fla's cache that a layer uses."""
+
+    state = None
+
+    def get_seq_length(self, layer_idx):
+        return 0 if self.state is None else self.state[0].shape[1]
+
+    def update(self, attn_state, layer_idx, offset):
+        old = self.state or [x[:, :0] for x in attn_state]
+        self.state = [torch.cat(pair, 1) for pair in zip(old, attn_state, strict=True)]
+        return {"attn_state": self.state}
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_flas_layer_decodes(masked):
+    ours, theirs = nn.NativeSparseAttention(**SIZES), fla_nsa.NativeSparseAttention(*SIZES.values())
+    theirs.load_state_dict(ours.state_dict())
+    x, mask = padded_batch("cpu")
+    expected, cache = ours(x, attention_mask=mask if masked else None), GrowingCache()
+    for start, end in STEPS:
+        o, weights, returned = theirs(x[:, start:end], mask[:, :end] if masked else None, cache)
+        assert weights is None and returned is cache
+        torch.testing.assert_close(o, expected[:, start:end], **CLOSE)
+
+
+def test_flas_functions():
+    q, k, v = qkv("cpu", torch.float32, 120, group=2, k=8)
+    g, cu_seqlens = gates(q), offsets([100, 20], "cpu")
+    counts = torch.randint(1, 6, (1, 120, 1))
+    arguments = (q, k, v, *g, None, counts, 16, 9, 0.5, cu_seqlens)
+    expected, indices = fla_nsa.naive_nsa(*arguments, True)
+    torch.testing.assert_close(fla_nsa.parallel_nsa(*arguments), expected)
+    with pytest.warns(UserWarning, match="top-k does not run"):
+        fla_nsa.parallel_nsa(q, k, v, g[0], None, None, indices)
+
+    pooled = [fla_nsa.mean_pooling(x, 16, cu_seqlens) for x in (k, v)]
+    assert pooled[0].shape == (1, 7 + 2, 1, 8)
+    o, lse = fla_nsa.parallel_nsa_compression(q, *pooled, 120, 16, 0.5, cu_seqlens)
+    options = {"block_size": 16, "scale": 0.5, "cu_seqlens": cu_seqlens}
+    torch.testing.assert_close(o, nsa.compress(q, *pooled, **options))
+    assert not lse[:, :15].any() and lse[:, 15].all()
+    for known in (lse, None):
+        chosen = fla_nsa.parallel_nsa_topk(q, pooled[0], 120, known, counts, 16, 0.5, cu_seqlens)
+        assert torch.equal(chosen, indices.int())

@@ -1,0 +1,226 @@
+"""The three branches together."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import thinops
+from tests import integration
+from tests.accuracy import compare, restride
+from tests.nsa.inputs import any_indices, gates, noise, offsets, qkv, with_gradients
+from thinops import nsa
+from thinops.reference import nsa as reference
+
+BF16 = torch.bfloat16
+SMALL = {"block_size": 16, "block_counts": 4, "window_size": 10}
+
+
+def check(q, k, v, *gate_values, count=4, block_size=16, window_size=10, counts=None, **options):
+    """Top-k runs inside our call. The reference gets the indices that our parts choose."""
+    options["block_size"] = block_size
+    packing = options.get("cu_seqlens")
+    cu_k = packing[1] if isinstance(packing, tuple) else packing
+    pooled = nsa.pool(k, block_size=block_size, cu_seqlens=cu_k)
+    _, lse = nsa.compress(q, pooled, nsa.pool(v, block_size=block_size, cu_seqlens=cu_k),
+                          k.shape[1], return_lse=True, **options)  # fmt: skip
+    indices = nsa.topk(q, pooled, k.shape[1], lse, block_counts=count, **options)
+    options |= {"window_size": window_size, "block_counts": count if counts is None else counts}
+    ours = partial(thinops.parallel_nsa, **options)
+    theirs = partial(reference.parallel_nsa, block_indices=indices, **options)
+    return compare(ours, theirs, q, k, v, *gate_values)[0]
+
+
+def test_all_branches(device, dtype):
+    q, k, v = qkv(device, dtype, 130, rows=24, batch=2, heads=2, group=2, k=32, v=40)
+    check(q, k, v, *gates(q), scale=0.3)
+
+
+@pytest.mark.parametrize("width", [20, 136])
+def test_gated_sums_of_odd_widths_with_strided_gates(device, width):
+    q, k, v = qkv(device, BF16, 100, rows=12, group=9, k=16, v=width)
+    check(q, k, v, *(restride(g, "stepped") for g in gates(q)))
+
+
+@pytest.mark.parametrize("present", ["cmp", "slc", "swa", "cmp swa"])
+def test_some_gates_with_given_indices(device, present):
+    q, k, v = qkv(device, BF16, 50, group=2, k=16)
+    chosen = [
+        g if name in present else None
+        for name, g in zip(("cmp", "slc", "swa"), gates(q), strict=True)
+    ]
+    options = {"block_indices": any_indices(q, k, 2, 16), "block_size": 16}
+    options["window_size"] = 7 if "swa" in present else 0
+    functions = (partial(f, **options) for f in (thinops.parallel_nsa, reference.parallel_nsa))
+    compare(*functions, q, k, v, *chosen)
+
+
+def test_counts_per_row(device):
+    q, k, v = qkv(device, BF16, 120, rows=20, group=2, k=16)
+    counts = torch.randint(0, 7, (1, 20, 1)).to(device)
+    o = check(q, k, v, *(g := gates(q)), count=6, counts=counts)
+    options = SMALL | {"block_counts": counts}
+    torch.testing.assert_close(thinops.parallel_nsa(q, k, v, *g, max_block_count=6, **options), o)
+
+
+def test_a_pair_of_offsets(device, dtype):
+    q, k, v = qkv(device, dtype, 140, rows=24, group=3, k=16)
+    pair = (offsets([0, 1, 0, 20], device), offsets([0, 33, 2, 100], device))
+    check(q, k, v, *gates(q), cu_seqlens=pair)
+
+
+def test_packed_documents_equal_each_alone(device):
+    q, k, v = qkv(device, BF16, 64)
+    inputs, incoming = (q, k, v, *gates(q)), torch.randn_like(q)
+    function = partial(thinops.parallel_nsa, block_size=32, window_size=8)
+    packed = partial(function, cu_seqlens=offsets([33, 31], device))
+    together = with_gradients(packed, *inputs, incoming=incoming)
+    for rows in (slice(0, 33), slice(33, 64)):
+        alone = with_gradients(function, *(x[:, rows] for x in inputs), incoming=incoming[:, rows])
+        for actual, expected in zip(together, alone, strict=True):
+            torch.testing.assert_close(actual[:, rows], expected, atol=noise(BF16), rtol=0.02)
+
+
+def test_rows_past_the_last_offset_are_zero(device, dtype, deterministic):
+    q, k, v = qkv(device, dtype, 8, group=3, k=16)
+    inputs = (q, k, v, *gates(q))
+    for x in inputs:
+        x[:, 6:] = torch.nan
+    function = partial(thinops.parallel_nsa, cu_seqlens=offsets([6], device), **SMALL)
+    for result in with_gradients(function, *inputs):
+        assert result.isfinite().all() and not result[:, 6:].any()
+
+
+def test_one_query_equals_the_last_row(device):
+    q, k, v = qkv(device, BF16, 130)
+    g = gates(q)
+    function = partial(thinops.parallel_nsa, window_size=20)
+    last = function(q[:, -1:], k, v, *(x[:, -1:] for x in g))
+    torch.testing.assert_close(last, function(q, k, v, *g)[:, -1:], atol=0.01, rtol=0.02)
+
+
+def test_later_keys_leave_earlier_rows_bit_for_bit(device, dtype):
+    q, k, v = qkv(device, dtype, 120, rows=40, group=2, k=16)
+    g = gates(q)
+    before = thinops.parallel_nsa(q, k, v, *g, **SMALL)
+    k[:, 101:], v[:, 101:] = 5 * torch.randn_like(k[:, 101:]), 7
+    after = thinops.parallel_nsa(q, k, v, *g, **SMALL)
+    assert torch.equal(before[:, :21], after[:, :21])
+    assert not torch.equal(before[:, 21], after[:, 21])
+
+
+def test_a_compressor_of_the_callers(device):
+    q, k, v = qkv(device, torch.float32, 40, group=2, k=16)
+    _, k_blocks, v_blocks = qkv(device, torch.float32, 2, k=16)
+    g = gates(q)[0]
+
+    def theirs(q, k, v, g, k_blocks, v_blocks):
+        indices = reference.topk(q, k_blocks, 40, block_size=16)
+        compressed = reference.compress(q, k_blocks, v_blocks, 40, block_size=16)
+        return g[..., None] * compressed + reference.select(q, k, v, indices, block_size=16)
+
+    def ours(q, k, v, g, *pooled):
+        return thinops.parallel_nsa(q, k, v, g, block_size=16, pooled=pooled)
+
+    compare(ours, theirs, q, k, v, g, k_blocks, v_blocks)
+
+
+def test_wider_gates_promote_the_output(device):
+    q, k, v = qkv(device, BF16, 40, group=2, k=16)
+    assert check(q, k, v, *(g.float() for g in gates(q))).dtype == torch.float32
+
+
+def test_autocast(device):
+    q, k, v = qkv(device, torch.float32, 40, group=2, k=16)
+    inputs = (q, k, v, *gates(q))
+    with torch.autocast(device.type, BF16):
+        o = thinops.parallel_nsa(*inputs, **SMALL)
+    assert torch.equal(o, thinops.parallel_nsa(*(x.to(BF16) for x in inputs), **SMALL))
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 5), (1, 0, 5), (1, 5, 0), (1, 0, 0)], ids=str)
+def test_empty_tensors(device, deterministic, shape):
+    q, k, v = qkv(device, BF16, shape[2], rows=shape[1], batch=shape[0], group=2, k=8)
+    results = with_gradients(partial(thinops.parallel_nsa, **SMALL), q, k, v, *gates(q))
+    assert results[0].shape == q.shape and not any(x.any() for x in results)
+
+
+def packed_call(q, k, v, g_cmp, g_slc, g_swa, cu_seqlens):
+    return thinops.parallel_nsa(q, k, v, g_cmp, g_slc, g_swa, cu_seqlens=cu_seqlens, **SMALL)
+
+
+def packed_inputs(device):
+    q, k, v = qkv(device, torch.float32, 90, group=2, k=16)
+    return q, k, v, *gates(q), offsets([85, 5], device)
+
+
+@pytest.mark.parametrize(
+    "check_integration",
+    [
+        integration.assert_opcheck,
+        integration.assert_compiles,
+        integration.assert_no_second_derivative,
+    ],
+)
+@pytest.mark.parametrize("path", ["cpu"], indirect=True)
+def test_integration(device, check_integration):
+    check_integration(packed_call, *packed_inputs(device))
+
+
+@pytest.mark.parametrize("path", ["cpu"], indirect=True)
+def test_selection_compiles_with_dynamic_shapes(device):
+    q, k, v = qkv(device, torch.float32, 40, group=2, k=16)
+    indices = any_indices(q, k, 3, 64)
+    integration.assert_compiles(nsa.select, q, k, v, indices, dynamic=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
+def test_graph_replay(device, deterministic):
+    *floats, cu_seqlens = packed_inputs(device)
+    integration.assert_replays(packed_call, *(x.to(BF16) for x in floats), cu_seqlens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["sm90"], indirect=True)
+def test_all_branches_at_a_models_size(device):
+    q, k, v = qkv(device, BF16, 2100, heads=2, k=128)
+    check(q, k, v, *gates(q), count=16, block_size=64, window_size=512)
+
+
+def ints(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"block_indices": None}, ValueError, "needs block_indices, or g_cmp"),
+        ({"block_indices": [0]}, TypeError, "block_indices must be a tensor"),
+        ({"block_indices": torch.zeros(1, 8, 2, 1)}, TypeError, "block_indices must be int32 or"),
+        ({"block_indices": ints(1, 8, 4, 1)}, ValueError, r"block_indices must have shape"),
+        ({"block_counts": ints(1, 8)}, ValueError, "block_counts must have shape"),
+        ({"block_counts": None}, TypeError, "block_counts must be an integer"),
+        ({"block_counts": -1}, ValueError, "block_counts must be at least 0"),
+        ({"block_size": 48}, ValueError, "block_size must be 16, 32, 64 or 128"),
+        ({"window_size": 4}, ValueError, "needs g_swa"),
+        ({"g_slc": torch.zeros(1, 8, 2)}, ValueError, "g_slc must have shape"),
+        ({"g_slc": ints(1, 8, 4)}, TypeError, "g_slc must be float16"),
+        ({"q": torch.zeros(1, 8, 3, 16)}, ValueError, "multiple of those of k"),
+        ({"k": torch.zeros(1, 8, 2, 16).half()}, TypeError, "k must have the dtype of q"),
+        ({"v": torch.zeros(1, 7, 2, 16)}, ValueError, "v must have shape"),
+        ({"v": torch.zeros(1, 8, 2, 257)}, ValueError, "v must have a head size from 1 to 256"),
+        ({"cu_seqlens": (ints(2), ints(3))}, ValueError, "must have the same length"),
+        ({"pooled": (ints(1), ints(1))}, ValueError, "needs g_cmp"),
+    ],
+)
+def test_errors(change, error, message):
+    q, k, v = qkv("cpu", torch.float32, 8, heads=2, group=2, k=16)
+    with pytest.raises(error, match=message):
+        thinops.parallel_nsa(**{"q": q, "k": k, "v": v, "block_indices": ints(1, 8, 2, 1)} | change)
+
+
+def test_too_few_pooled_keys():
+    q, k, v = qkv("cpu", torch.float32, 1, rows=40, group=2, k=16)
+    with pytest.raises(ValueError, match="each of the 2 complete blocks"):
+        nsa.compress(q, k, v, block_size=16)
