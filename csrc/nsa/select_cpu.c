@@ -223,7 +223,7 @@ static void write_key_gradients(const SelectParams *p, Query query, KeyTile keys
 
 static void key_gradient_range(const void *context, int64_t begin, int64_t end, float *buffer) {
   const SelectParams *p = context;
-  const int64_t blocks = key_tile_count(p, p->block), heads = p->k.shape[2];
+  const int64_t blocks = max64(key_tile_count(p, p->block), 1), heads = p->k.shape[2];
   Work w = lay_out(p, buffer);
   for (int64_t number = begin; number < end; number++) {
     // Early blocks have the most queries, so they alternate with late ones.

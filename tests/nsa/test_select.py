@@ -19,7 +19,6 @@ from tests.nsa.inputs import (
     with_gradients,
 )
 from thinops import nsa
-from thinops.reference import nsa as reference
 from thinops.reference.attention import attention
 
 BF16 = torch.bfloat16
@@ -221,14 +220,16 @@ class TestLarge:
         function = partial(nsa.select, block_indices=indices)
         o, dq, dk, dv = with_gradients(function, q, k, v, incoming=incoming)
 
+        def one_row(q, k, v, t):
+            """The group's heads stand in as rows, so that k and v are not repeated."""
+            listed = indices[0, t, :, :, None] == torch.arange(t + 1, device=device) // 64
+            mask = listed.sum(1).double().log().to(torch.promote_types(q.dtype, torch.float32))
+            by_group = q.unflatten(1, (heads, group)).transpose(1, 2)
+            o = attention(by_group, k[:, : t + 1], v[:, : t + 1], mask=mask[:, None])
+            return o.transpose(1, 2).flatten(1, 2)
+
         def sampled(q, k, v):
-            return torch.cat(
-                [
-                    reference.select(q[:, [i]], k[:, : t + 1], v[:, : t + 1], indices[:, [t]])
-                    for i, t in enumerate(rows)
-                ],
-                1,
-            )
+            return torch.stack([one_row(q[:, i], k, v, t) for i, t in enumerate(rows)], 1)
 
         exact, plain = (
             with_gradients(

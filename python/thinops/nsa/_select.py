@@ -141,7 +141,8 @@ def select(
         check_tensor("block_counts", block_counts)
     dtype = autocast_dtype(q)
     q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
+    cu_q, cu_k = offset_pair(cu_seqlens)
+    scale = scale_or_default(scale, q)
     return select_and_mix(
-        q, k, v, _UNMIXED, block_indices, block_counts, *offset_pair(cu_seqlens),
-        block_size, scale_or_default(scale, q),
-    )  # fmt: skip
+        q, k, v, _UNMIXED, block_indices, block_counts, cu_q, cu_k, block_size, scale
+    )

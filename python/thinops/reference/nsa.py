@@ -80,7 +80,7 @@ def block_scores(
     return scores.masked_fill(block > own, -torch.inf)
 
 
-def topk(q: Tensor, k: Tensor, tokens: int, *, block_counts: int = 16, **options: Any) -> Tensor:
+def topk(q: Tensor, k: Tensor, tokens: int, *, block_counts: int = 16, **options: Any) -> Any:
     scores = block_scores(q, k, tokens, **options)
     scores = torch.nn.functional.pad(scores, (0, block_counts), value=-torch.inf)
     best, indices = scores.sort(dim=-1, descending=True, stable=True)
