@@ -122,9 +122,15 @@ static Status check_inputs(AttentionParams *p, const Call *call) {
   return CHECK_SHAPE(&p->lse, "[B, TQ, HQ]", q[0], q[1], q[2]);
 }
 
+static Status check_output(const Tensor *t) {
+  REQUIRE(element_count(t) == 0 || t->stride[3] == 1,
+          "%s must have contiguous rows, got a stride of %" PRId64, t->name, t->stride[3]);
+  return check_writable(t);
+}
+
 static Status check_gradient(const Tensor *gradient, const Tensor *input) {
   TRY(check_like(gradient, input));
-  return check_contiguous(gradient);
+  return check_output(gradient);
 }
 
 static Status check_mask_gradient(AttentionParams *p) {
@@ -133,7 +139,8 @@ static Status check_mask_gradient(AttentionParams *p) {
   TRY(broadcast_to_scores(p, &p->dmask));
   Tensor model = p->mask;
   model.dtype = F32;
-  return check_gradient(&p->dmask, &model);
+  TRY(check_like(&p->dmask, &model));
+  return check_contiguous(&p->dmask);
 }
 
 static bool has_no_scores(const AttentionParams *p) {
@@ -148,7 +155,7 @@ static Status fill(const Call *call, const Tensor *t, float value) {
 
 Status attention_fwd(AttentionParams *p, const Call *call) {
   TRY(check_inputs(p, call));
-  TRY(check_contiguous(&p->o));
+  TRY(check_output(&p->o));
   TRY(check_writable(&p->lse));
   if (has_no_scores(p)) {
     TRY(fill(call, &p->o, 0));

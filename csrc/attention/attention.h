@@ -37,10 +37,15 @@ typedef struct {
   int64_t pool, tokens;
   Tensor cu_tokens;
 
-  Tensor o;    // [B, TQ, HQ, V]
+  // For C callers on CUDA, with no mask, pattern or pooling: contiguous uint8 [B, H, blocks, TQ],
+  // how many times each query counts each `block` keys of its sequence. Sequences with more keys
+  // than that covers are left out, and their rows of the outputs are then undefined.
+  Tensor counts;
+
+  Tensor o;    // [B, TQ, HQ, V], with contiguous rows
   Tensor lse;  // fp32 [B, TQ, HQ], natural log, any strides; forward may leave it out
 
-  // Backward only. `dout` is given; the others may be absent. The gradients are contiguous.
+  // Backward only. `dout` is given; the others may be absent. The gradients have contiguous rows.
   Tensor dout, dlse;
   Tensor dq, dk, dv;
   Tensor dmask;  // fp32 in the mask's shape, summed over its broadcast dimensions

@@ -68,10 +68,3 @@ Status cuda_copy(const Call *call, const Tensor *to, const Tensor *from) {
   p.from_aligned = lines_aligned(&p.from, 3);
   return launch<copy_runs>(call, {ceil_div(p.runs, THREADS), THREADS}, p);
 }
-
-Status cuda_align_rows(const Call *call, Tensor *t) {
-  if (!given(t) || lines_aligned(t, t->ndim - 1)) return OK;
-  const Tensor original = *t;
-  TRY(scratch_tensor(call, original.dtype, original.ndim, original.shape, t));
-  return cuda_copy(call, t, &original);
-}

@@ -23,5 +23,8 @@ Status cuda_copy_to_host(const Call *call, void *to, const void *from, int64_t b
 Status cuda_copy(const Call *call, const Tensor *to, const Tensor *from);
 // Replaces `t` by a scratch copy unless lines_aligned(t, t->ndim - 1) holds already.
 Status cuda_align_rows(const Call *call, Tensor *t);
+// The same for up to MAX_COPIES tensors, in one launch. Aliases share a copy.
+#define MAX_COPIES 4
+Status cuda_align_all_rows(const Call *call, Tensor *const *tensors, int count);
 
 END_C

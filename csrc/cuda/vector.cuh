@@ -53,11 +53,13 @@ DEVICE uint4 pack_vector(const float *in) {
   return make_uint4(words[0], words[1], words[2], words[3]);
 }
 
-// One element of a floating tensor whose dtype is known only at run time.
+// One element of a floating tensor whose dtype is known only at run time. Loading and converting
+// are apart so that an unrolled loop has no branches and keeps its loads in flight together.
 DEVICE float load_float(const Tensor *t, int64_t offset) {
-  if (t->dtype == F32) return ((const float *)t->data)[offset];
-  const uint16_t bits = ((const uint16_t *)t->data)[offset];
-  return t->dtype == F16 ? to_float(f16{bits}) : to_float(bf16{bits});
+  const uint32_t bits =
+      t->dtype == F32 ? ((const uint32_t *)t->data)[offset] : ((const uint16_t *)t->data)[offset];
+  const float half = unpack_pair<f16>(bits).x;
+  return t->dtype == F16 ? half : __uint_as_float(bits << (t->dtype == BF16 ? 16 : 0));
 }
 
 DEVICE void store_float(const Tensor *t, int64_t offset, float x) {

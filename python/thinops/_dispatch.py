@@ -28,8 +28,8 @@ _SCALARS = frozenset({type(None), bool, int, float, str})
 class Op:
     """A launcher, registered as `torch.ops.thinops.<name>`.
 
-    `run(*args)` allocates the outputs and launches; `fake(*args)` only allocates them, with the same
-    strides. Arguments are positional. A `Tensor(a!)` in the schema has its version bumped.
+    `run(*args)` allocates the outputs and launches; `fake(*args)` only allocates them, with the
+    same strides. Arguments are positional. A `Tensor(a!)` in the schema has its version bumped.
     """
 
     def __init__(self, schema: str, *, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -76,6 +76,8 @@ class Op:
         )
 
     def __call__(self, *args: Any) -> Any:
+        if getattr(forward_ad, "_current_level", 0) >= 0:
+            _refuse_tangents(args)
         if torch.compiler.is_compiling() or _dispatch_modes() or _in_functorch() or _in_jit_trace():
             return self.registered(*args)
         wants_grad = False
@@ -87,10 +89,7 @@ class Op:
                 wants_grad = wants_grad or arg.requires_grad
             elif isinstance(arg, Tensor):
                 return self.registered(*args)
-        # The Function also refuses forward-mode tangents, which the launcher would drop.
-        if (wants_grad and torch.is_grad_enabled()) or getattr(
-            forward_ad, "_current_level", 0
-        ) >= 0:
+        if wants_grad and torch.is_grad_enabled():
             return self._with_autograd(*args)
         return self._launch(args)
 
@@ -102,6 +101,13 @@ class Op:
                 raise
         with torch.no_grad():  # torch's dispatcher resolves lazy negation
             return self.registered(*args)
+
+
+def _refuse_tangents(args: tuple[Any, ...]) -> None:
+    """Launchers and registered ops alike would drop them in silence."""
+    for arg in args:
+        if isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None:
+            raise NotImplementedError("thinops operations have no forward-mode derivative (jvp)")
 
 
 def _bumping_versions(run: Callable[..., Any], written: list[int]) -> Callable[..., Any]:

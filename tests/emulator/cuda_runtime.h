@@ -60,6 +60,9 @@ inline uint32_t __umulhi(uint32_t a, uint32_t b) { return (uint64_t)a * b >> 32;
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
   return ((uint64_t)high << 32 | low) >> shift % 32;
 }
+inline uint32_t __funnelshift_lc(uint32_t low, uint32_t high, uint32_t shift) {
+  return ((uint64_t)high << 32 | low) << min(shift, 32U) >> 32;
+}
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t out = 0;
   for (int i = 0; i < 4; i++)

@@ -40,7 +40,7 @@ void commit(Queue queue);
 void finish(Queue queue, int pending_groups);
 
 // memory.cpp
-void copy_async(uint32_t to, const void *from, int bytes);
+void copy_async(uint32_t to, const void *from, int size, int bytes);
 void mbarrier_init(uint32_t barrier, int arrivals);
 void mbarrier_arrive(uint32_t barrier, int bytes);
 void mbarrier_arrive_after_copies(uint32_t barrier);

@@ -13,11 +13,11 @@ static void check_global(const void *pointer, uint32_t bytes) {
     fault("misaligned copy of %u bytes at %p", bytes, pointer);
 }
 
-void copy_async(uint32_t to, const void *from, int bytes) {
-  check_global(from, 16);
-  if (bytes < 0 || bytes > 16) fault("copy_async of %d bytes", bytes);
-  char *target = (char *)memset(shared_pointer(to, 16, 16), 0xff, 16);
-  defer(COPIES, [=] { memcpy(memset(target, 0, 16), from, bytes); });
+void copy_async(uint32_t to, const void *from, int size, int bytes) {
+  if ((uintptr_t)from % size || bytes < 0 || bytes > size)
+    fault("copy of %d bytes at %p", bytes, from);
+  char *target = (char *)memset(shared_pointer(to, size, size), 0xff, size);
+  defer(COPIES, [=] { memcpy(memset(target, 0, size), from, bytes); });
 }
 
 struct Mbarrier {

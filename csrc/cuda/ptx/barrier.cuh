@@ -49,6 +49,14 @@ DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity) {
       : "memory");
 }
 
+// True in one lane of the warp. The compiler knows that, and issues TMA without a loop over lanes.
+DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one;}"
+               : "=r"(elected));
+  return elected;
+}
+
 DEVICE uint32_t cluster_rank() {
   uint32_t rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));

@@ -35,6 +35,13 @@ DEVICE void copy_async(uint32_t to, const void *from, int bytes = 16) {
                : "memory");
 }
 
+// Copies four bytes, or writes zeros.
+DEVICE void copy_async_word(uint32_t to, const void *from, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 4 : 0)
+               : "memory");
+}
+
 DEVICE void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's committed groups are in flight.

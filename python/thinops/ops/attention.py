@@ -24,10 +24,20 @@ _TENSOR_INPUTS = 10
 _UNBOUNDED = -1
 
 
+def _new_like(x: Tensor, width: int) -> Tensor:
+    """A [B, T, heads, width] tensor that is heads-first in memory if x is."""
+    batch, rows, heads, _ = x.shape
+    strides = x.stride()
+    if strides[3] == 1 and strides[2] > strides[1] > 0:
+        steps = (heads * rows * width, width, rows * width, 1)
+        return x.new_empty_strided((batch, rows, heads, width), steps)
+    return x.new_empty((batch, rows, heads, width))
+
+
 def _new_outputs(*args: Any) -> tuple[Tensor, Tensor | None]:
     q, v, with_lse = args[0], args[2], args[-1]
     batch, rows, heads, _ = q.shape
-    o = q.new_empty((batch, rows, heads, v.shape[3]))
+    o = _new_like(q, v.shape[3])
     if not with_lse:
         return o, None
     strides = (heads * rows, 1, rows)  # kernels read one head's rows at a time
@@ -41,11 +51,9 @@ def _run_forward(*args: Any) -> tuple[Tensor, Tensor | None]:
 
 
 def _new_gradients(*args: Any) -> Gradients:
-    dtypes = (None, None, None, torch.float32)
-    return tuple(
-        x.new_empty(x.shape, dtype=dtype) if wanted else None
-        for x, dtype, wanted in zip(args[:4], dtypes, args[-4:], strict=True)
-    )
+    mask, wanted = args[3], args[-4:]
+    dq, dk, dv = (_new_like(x, x.shape[3]) if wanted[i] else None for i, x in enumerate(args[:3]))
+    return dq, dk, dv, mask.new_empty(mask.shape, dtype=torch.float32) if wanted[3] else None
 
 
 def _run_backward(*args: Any) -> Gradients:
@@ -200,7 +208,7 @@ def attention(
         return_lse: also returns the float32 [B, TQ, HQ] log-sum-exp, which is differentiable.
 
     Returns:
-        o, [B, TQ, HQ, V], or (o, lse).
+        o, [B, TQ, HQ, V], or (o, lse). It is heads-first in memory if q is, else contiguous.
     """
     left, right = (_UNBOUNDED, _UNBOUNDED) if window is None else _window_sides(window)
     if mask is not None:

@@ -15,6 +15,7 @@ DEVICE void mbarrier_arrive(uint32_t barrier) { emulator::mbarrier_arrive(barrie
 DEVICE void mbarrier_arrive_expect(uint32_t barrier, uint32_t bytes) {
   emulator::mbarrier_arrive(barrier, bytes);
 }
+DEVICE bool elect_one() { return __shfl_sync(ALL_LANES, threadIdx.x, 0) == threadIdx.x; }
 DEVICE uint32_t cluster_rank() { return emulator::position.rank; }
 DEVICE void cluster_sync() { emulator::cluster_barrier(); }
 DEVICE uint32_t cluster_address(uint32_t address, uint32_t rank) {

@@ -14,7 +14,10 @@ DEVICE void store_shared(uint32_t address, uint4 v) {
   *(uint4 *)emulator::shared_pointer(address, 16, 16) = v;
 }
 DEVICE void copy_async(uint32_t to, const void *from, int bytes = 16) {
-  emulator::copy_async(to, from, bytes);
+  emulator::copy_async(to, from, 16, bytes);
+}
+DEVICE void copy_async_word(uint32_t to, const void *from, bool valid) {
+  emulator::copy_async(to, from, 4, 4 * valid);
 }
 DEVICE void copy_async_commit() { emulator::commit(emulator::COPIES); }
 

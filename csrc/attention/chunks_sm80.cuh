@@ -1,0 +1,129 @@
+// The portable kernels' operands in shared memory, and their products.
+//
+// A chunk is BYTES of each of its rows, kept as swizzled panels of 128 bytes. Eight warps share the
+// streamed chunk, and each has 16 rows of the owned one. fp32 products are exact FMAs in the
+// tensor cores' fragment layout.
+#pragma once
+
+#include "attention/softmax.cuh"
+#include "cuda/ptx/mma.cuh"
+
+constexpr int THREADS = 256, ROWS = 128, COLUMNS = 64;
+
+template <int CHUNK_ROWS>
+DEVICE uint32_t chunk_offset(uint32_t row, uint32_t piece) {
+  return piece / 8 * (CHUNK_ROWS * 128) + swizzled(row, piece % 8);
+}
+
+// Starts copying chunk `index` of one head of `t`. position(row) says which row of the sequence
+// goes where; whatever lies outside the sequence or the head is zero.
+template <typename T, int BYTES, int CHUNK_ROWS, typename Position>
+DEVICE void fetch_chunk(char *chunk, const Tensor *t, const Tile &tile, bool keys, int head,
+                        int index, Position position) {
+  constexpr int PIECES = BYTES / 16;
+  const int piece = threadIdx.x % PIECES, column = (index * PIECES + piece) * VECTOR_LENGTH<T>;
+  const int bytes = min(((int)t->shape[3] - column) * (int)sizeof(T), 16);
+  const int length = bytes > 0 ? side_length(tile, keys) : 0;
+  const T *first =
+      (const T *)t->data + offset_of(t, tile.s.batch, side_start(tile, keys), head) + column;
+#pragma unroll
+  for (int pass = 0; pass < CHUNK_ROWS * PIECES / THREADS; pass++) {
+    const int row = pass * (THREADS / PIECES) + threadIdx.x / PIECES, source = position(row);
+    const bool exists = source < length;
+    copy_async(shared_address(chunk) + chunk_offset<CHUNK_ROWS>(row, piece),
+               exists ? first + source * t->stride[1] : t->data, exists ? bytes : 0);
+  }
+}
+
+template <typename T, Pass PASS, int BYTES>
+DEVICE void fetch_owned(char *chunk, const Problem &p, const Tile &tile, int operand, int index) {
+  fetch_chunk<T, BYTES, ROWS>(chunk, side_operand(p, KEYS_OWN, operand), tile, KEYS_OWN,
+                              own_head<PASS>(p, tile), index,
+                              [&](int row) { return tile.row + row; });
+}
+
+template <typename T, Pass PASS, int BYTES>
+DEVICE void fetch_streamed(char *chunk, const Problem &p, const Tile &tile, const Step &step,
+                           int operand, int index) {
+  fetch_chunk<T, BYTES, COLUMNS>(
+      chunk, side_operand(p, !KEYS_OWN, operand), tile, !KEYS_OWN, streamed_head<PASS>(p, step),
+      index, [&](int row) { return cell_start(step, row / CELL) + row % CELL; });
+}
+
+template <typename T, int BYTES>
+HOST_DEVICE int chunk_count(const Tensor *t) {
+  return ((int)(t->shape[3] * sizeof(T)) + BYTES - 1) / BYTES;
+}
+
+// s += owned streamed'
+template <typename T, int BYTES>
+DEVICE void add_products(float (&s)[COLUMNS / 2], const char *owned, const char *streamed) {
+  const int lane = lane_index(), first_row = threadIdx.x / 32 * 16;
+  if constexpr (is_f32<T>) {
+#pragma unroll 1
+    for (int piece = 0; piece < BYTES / 16; piece++) {
+#pragma unroll
+      for (int i = 0; i < COLUMNS / 2; i++) {
+        const float4 a =
+            *(const float4 *)(owned + chunk_offset<ROWS>(
+                                          first_row + lane / 4 + 8 * fragment_half(i), piece));
+        const float4 b =
+            *(const float4 *)(streamed + chunk_offset<COLUMNS>(fragment_column(i), piece));
+        s[i] += fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, a.w * b.w)));
+      }
+    }
+  } else {
+#pragma unroll
+    for (int k = 0; k < BYTES / 32; k++) {
+      uint32_t a[4], b[4];
+      load_matrices(
+          a, shared_address(owned) + chunk_offset<ROWS>(first_row + lane % 16, 2 * k + lane / 16));
+#pragma unroll
+      for (int cell = 0; cell < COLUMNS / CELL; cell++) {
+        load_matrices(b, shared_address(streamed) + cell * CELL * 128 +
+                             chunk_offset<COLUMNS>(lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
+        mma<T>(s + 8 * cell, a, b[0], b[1]);
+        mma<T>(s + 8 * cell + 4, a, b[2], b[3]);
+      }
+    }
+  }
+}
+
+// out += weights streamed
+template <typename T, int COUNT>
+DEVICE void add_weighted(float (&out)[COUNT], const Operand<T, COLUMNS> &weights,
+                         const char *streamed) {
+  const int lane = lane_index();
+  if constexpr (is_f32<T>) {
+#pragma unroll 1
+    for (int source = 0; source < 4; source++) {
+#pragma unroll
+      for (int j = 0; j < COLUMNS / 4; j++) {
+        const int first = j / 2 * 4 + j % 2, row = j / 2 * 8 + source * 2 + j % 2;
+        const float top = __uint_as_float(__shfl_sync(ALL_LANES, weights.words[first], source, 4));
+        const float bottom =
+            __uint_as_float(__shfl_sync(ALL_LANES, weights.words[first + 2], source, 4));
+#pragma unroll
+        for (int i = 0; i < COUNT; i += 4) {
+          const float2 v =
+              *(const float2 *)(streamed + chunk_offset<COLUMNS>(row, i / 2 + lane % 4 / 2) +
+                                lane % 2 * 8);
+          out[i] += top * v.x, out[i + 1] += top * v.y;
+          out[i + 2] += bottom * v.x, out[i + 3] += bottom * v.y;
+        }
+      }
+    }
+  } else {
+#pragma unroll
+    for (int cell = 0; cell < COLUMNS / CELL; cell++) {
+#pragma unroll
+      for (int n = 0; n < COUNT / 8; n++) {
+        uint32_t b[4];
+        load_matrices<true>(b, shared_address(streamed) + cell * CELL * 128 +
+                                   chunk_offset<COLUMNS>(lane % 16, 2 * n + lane / 16));
+        mma<T>(out + 8 * n, weights.words + 4 * cell, b[0], b[1]);
+        mma<T>(out + 8 * n + 4, weights.words + 4 * cell, b[2], b[3]);
+      }
+    }
+  }
+}

@@ -1,0 +1,254 @@
+// From a warp's fragment of products to logits: hiding, the soft cap and the biases.
+#pragma once
+
+#include "attention/walk.cuh"
+
+// A warp's 16 rows of one step.
+struct Place {
+  const Tile &tile;
+  Step &step;
+  int warp;
+};
+
+// The lane's row in `half` of the fragment. Rows past the end repeat the last one.
+template <Pass PASS>
+DEVICE int own_row(const Tile &t, int warp, int half) {
+  return min(t.row + 16 * warp + lane_index() / 4 + 8 * half, side_length(t, KEYS_OWN) - 1);
+}
+
+struct Entry {
+  int query, key;
+};
+
+// Where element first + i lies in its sequence, `first` being a multiple of 4 and i below 4.
+// Padding maps to entries that exist.
+template <Pass PASS>
+DEVICE Entry entry_of(Place at, unsigned first, int i) {
+  const int row = own_row<PASS>(at.tile, at.warp, fragment_half(i));
+  const int wanted = cell_start(at.step, first / 8) + (int)(first % 8 * 2) + fragment_column(i);
+  const int column = min(wanted, side_length(at.tile, !KEYS_OWN) - 1);
+  return KEYS_OWN ? Entry{column, row} : Entry{row, column};
+}
+
+// For each of the lane's two rows, a bit for each of its elements in that row.
+struct Visible {
+  uint32_t halves[2];
+};
+
+// The bits of the lane's elements that lie in the first `columns` columns.
+DEVICE uint32_t bits_before(int columns) {
+  const int past_first = max(columns - fragment_column(0), 0);
+  return __funnelshift_lc(~0U, 0, (past_first >> 3) * 2 + min(past_first & 7, 2));
+}
+
+template <Pass PASS, int N>
+DEVICE uint32_t bits_in_window(const Problem &p, Place at, int half) {
+  const Range range = visible_range<PASS>(p, at.tile, own_row<PASS>(at.tile, at.warp, half));
+  const int start = cell_start(at.step, 0);
+  Range columns = {range.begin - start, range.end - start};
+  if (RARELY(p.granule < N)) {  // gathered cells are in order, so a range stays a range
+    columns = {0, 0};
+#pragma unroll 1
+    for (int cell = 0; cell < N / CELL; cell++) {
+      const int first = cell_start(at.step, cell);
+      columns.begin += min(max(range.begin - first, 0), CELL);
+      columns.end += min(max(range.end - first, 0), CELL);
+    }
+  }
+  return bits_before(columns.end) & ~bits_before(columns.begin);
+}
+
+// The mask's bits for the lane's elements from the start of `cell` to the end of its tile.
+template <Pass PASS>
+DEVICE uint32_t bits_from_cell(const Problem &p, Place at, int half, int cell) {
+  const unsigned row = own_row<PASS>(at.tile, at.warp, half);
+  const unsigned column = min(cell_start(at.step, cell), side_length(at.tile, !KEYS_OWN) - 1);
+  const uint64_t *words =
+      (KEYS_OWN ? p.mask.by_key : p.mask.by_query) +
+      (uint64_t)mask_tile<PASS>(p, at.tile, at.step.head, row, column) * MASK_TILE;
+  return __ldg((const uint16_t *)words + row % MASK_TILE * 4 + lane_index() % 4U) >>
+         column % MASK_TILE / CELL * 4;
+}
+
+template <Pass PASS, int N>
+DEVICE uint32_t bits_in_mask(const Problem &p, Place at, int half) {
+  uint32_t bits = 0;
+  if (RARELY(p.granule < N)) {
+#pragma unroll 1
+    for (int cell = 0; cell < N / CELL; cell++)
+      bits |= (bits_from_cell<PASS>(p, at, half, cell) & 15) << 4 * cell;
+  } else {
+#pragma unroll
+    for (int cell = 0; cell < N / CELL; cell += MASK_TILE / CELL)
+      bits |= bits_from_cell<PASS>(p, at, half, cell) << 4 * cell;
+  }
+  return bits;
+}
+
+// The counts that a tile's queries give to the block of key 0.
+DEVICE const uint8_t *first_counts(const Problem &p, Place at) {
+  const Tensor *counts = &p.a.counts;
+  return (const uint8_t *)counts->data +
+         offset_of(counts, at.tile.s.batch, divide(at.step.head, p.group), 0) + at.tile.s.q_start;
+}
+
+DEVICE int count_at(const Problem &p, const uint8_t *counts, Entry e) {
+  return __ldg(counts + ((int64_t)(e.key >> p.block_shift) * (int)p.a.counts.stride[2] + e.query));
+}
+
+// The elements with a count. A count over 1 is a bias, which the step's flags then announce.
+template <Pass PASS, int N>
+DEVICE Visible find_counted(const Problem &p, Place at) {
+  const uint8_t *counts = first_counts(p, at);
+  const int start = cell_start(at.step, 0), last = side_length(at.tile, !KEYS_OWN) - 1;
+  const unsigned lane = lane_index();
+  Visible counted = {};
+  int all = 0;
+  if constexpr (KEYS_OWN) {  // the warp's keys share a block; lanes load in the mask's bit order
+#pragma unroll
+    for (int part = 0; part < (N + 63) / 64 * 2; part++) {
+      const int query = min(start + part / 2 * 64 + mask_position(part % 2 * 32 + lane), last);
+      const int count = count_at(p, counts, {query, own_row<PASS>(at.tile, at.warp, 0)});
+      const uint32_t bits = __ballot_sync(ALL_LANES, count) >> lane % 2 * 16 & 0xffff;
+      if (lane % 4 / 2 == part % 2) counted.halves[0] |= bits << part / 2 * 16;
+      all |= count;
+    }
+    counted.halves[1] = counted.halves[0];
+  } else {  // the four lanes of a row share out its cells
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+#pragma unroll
+      for (int first = 0; first < N / CELL; first += 4) {
+        const int cell = first + lane % 4;
+        const int count = count_at(
+            p, counts, {own_row<PASS>(at.tile, at.warp, h), min(start + cell * CELL, last)});
+        counted.halves[h] |= count ? 15U << 4 * cell : 0;
+        all |= count;
+      }
+      counted.halves[h] |= __shfl_xor_sync(ALL_LANES, counted.halves[h], 1);
+      counted.halves[h] |= __shfl_xor_sync(ALL_LANES, counted.halves[h], 2);
+    }
+  }
+  constexpr uint32_t EVERY = ~0U >> (32 - N / 4);
+  if (__any_sync(ALL_LANES, ~(counted.halves[0] & counted.halves[1]) & EVERY))
+    at.step.flags |= GAPS;
+  if (__any_sync(ALL_LANES, all > 1)) at.step.flags |= SOME_BIASED;
+  return counted;
+}
+
+template <Pass PASS, int N>
+DEVICE Visible find_visible(const Problem &p, Place at) {
+  Visible visible = {{~0U, ~0U}};
+  if (at.step.flags & GAPS) {
+    visible.halves[0] = visible.halves[1] = __ballot_sync(ALL_LANES, at.step.warps >> at.warp & 1);
+  }
+  if (at.step.flags & EDGE) {
+#pragma unroll
+    for (int h = 0; h < 2; h++) visible.halves[h] &= bits_in_window<PASS, N>(p, at, h);
+  }
+  if (at.step.flags & SOME_HIDDEN) {
+    const uint32_t shown[2] = {bits_in_mask<PASS, N>(p, at, 0), bits_in_mask<PASS, N>(p, at, 1)};
+    visible.halves[0] &= shown[0], visible.halves[1] &= shown[1];
+  }
+  if (RARELY(given(&p.a.counts))) {
+    const Visible counted = find_counted<PASS, N>(p, at);
+    visible.halves[0] &= counted.halves[0], visible.halves[1] &= counted.halves[1];
+  }
+  return visible;
+}
+
+template <int COUNT>
+DEVICE void hide(float (&x)[COUNT], const Step &step, Visible visible, float value) {
+  if (!(step.flags & PARTIAL)) return;
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+#pragma unroll
+    for (int bit = 0; bit < COUNT / 2; bit++) {
+      if (!(visible.halves[half] >> bit & 1)) x[bit / 2 * 4 + 2 * half + bit % 2] = value;
+    }
+  }
+}
+
+// Whether a step's logits are just its products times a positive scale.
+DEVICE bool is_plain(const Problem &p, const Step &step) {
+  return p.plain && !(step.flags & SOME_BIASED);
+}
+
+template <typename T>
+DEVICE float precise_tanh(float x) {
+  return is_f32<T> ? tanhf(x) : 1 - 2 * fast_reciprocal(fast_exp2(x * (2 * LOG2_E)) + 1);
+}
+
+// Adds term(entry) to each element. Unrolled, this rare work would be most of a kernel's code and
+// decide its register count, so the terms go through local memory.
+template <Pass PASS, int COUNT, typename Term>
+DEVICE void add_terms(float (&x)[COUNT], Place at, Term term) {
+  float4 terms[COUNT / 4];
+#pragma unroll 1
+  for (int i = 0; i < COUNT; i += 4) {
+    terms[i / 4] = make_float4(term(entry_of<PASS>(at, i, 0)), term(entry_of<PASS>(at, i, 1)),
+                               term(entry_of<PASS>(at, i, 2)), term(entry_of<PASS>(at, i, 3)));
+  }
+#pragma unroll
+  for (int i = 0; i < COUNT; i += 4) {
+    const float4 four = terms[i / 4];
+    x[i] += four.x, x[i + 1] += four.y, x[i + 2] += four.z, x[i + 3] += four.w;
+  }
+}
+
+// Turns products into logits. `gradient`, if given, is multiplied by the cap's derivative.
+template <typename T, Pass PASS, int COUNT>
+DEVICE void make_logits(const Problem &p, Place at, float (&s)[COUNT], float *gradient) {
+  if (p.softcap > 0) {
+    const float inner = __fdividef(p.scale, p.softcap);
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+      const float t = precise_tanh<T>(s[i] * inner);
+      s[i] = p.softcap * t;
+      if (gradient) gradient[i] *= 1 - t * t;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) s[i] *= p.scale;
+  }
+  const Tensor *slopes = &p.a.slopes, *mask = &p.a.mask;
+  const bool biased = at.step.flags & SOME_BIASED && given(mask);
+  if (at.step.flags & SOME_BIASED && given(&p.a.counts)) {
+    const uint8_t *counts = first_counts(p, at);
+    add_terms<PASS>(s, at,
+                    [&](Entry e) { return LN_2 * fast_log2((float)count_at(p, counts, e)); });
+  }
+  if (!biased && !given(slopes)) return;
+  const float slope =
+      given(slopes)
+          ? ((const float *)slopes->data)[offset_of(slopes, at.tile.sequence, at.step.head, 0)]
+          : 0;
+  const int64_t plane = offset_of(mask, at.tile.s.batch, at.step.head, 0);
+  add_terms<PASS>(s, at, [&](Entry e) {
+    const float bias =
+        biased ? load_float(mask, plane + e.query * mask->stride[2] + e.key * mask->stride[3]) : 0;
+    return bias - slope * fabsf((float)(e.query + at.tile.s.shift - e.key));
+  });
+}
+
+// A bit for each of the lane's 32 elements that dropout keeps.
+template <Pass PASS>
+DEVICE uint32_t find_kept(const Problem &p, Place at) {
+  uint32_t kept = 0;
+#pragma unroll 1
+  for (int i = 0; given(&p.a.seed) && i < 32; i++) {
+    const Entry e = entry_of<PASS>(at, i & ~3, i & 3);
+    const Sequence &s = at.tile.s;
+    kept |=
+        (uint32_t)dropout_keeps(&p.a, s.batch, at.step.head, s.q_start + e.query, s.k_start + e.key)
+        << i;
+  }
+  return kept;
+}
+
+DEVICE void apply_dropout(const Problem &p, float (&x)[32], uint32_t kept) {
+  if (!given(&p.a.seed)) return;
+  const float boost = fast_reciprocal((float)(1 - p.a.dropout_p));
+#pragma unroll
+  for (int i = 0; i < 32; i++) x[i] = kept >> i & 1 ? x[i] * boost : 0;
+}

@@ -1,0 +1,170 @@
+// What the Hopper kernels' producers share. Blocks are persistent; in each, one warp claims
+// tiles, walks them and feeds the warpgroups before it, of 64 rows each, by TMA.
+#pragma once
+
+#include "attention/softmax.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+// The barriers of a ring of buffers. Uses are numbered; use n has buffer n % SIZE.
+template <int SIZE>
+struct Ring {
+  uint64_t full[SIZE], empty[SIZE];
+};
+
+template <int SIZE>
+DEVICE void init_ring(Ring<SIZE> &ring, int producer_arrivals, int consumer_warps) {
+  for (int i = 0; i < SIZE; i++) {
+    mbarrier_init(shared_address(&ring.full[i]), producer_arrivals);
+    mbarrier_init(shared_address(&ring.empty[i]), consumer_warps);
+  }
+}
+
+// Waits until the buffer is free, and returns the barrier that will announce it full.
+template <int SIZE>
+DEVICE uint32_t acquire(Ring<SIZE> &ring, unsigned use) {
+  mbarrier_wait(shared_address(&ring.empty[use % SIZE]), ~(use / SIZE) & 1);
+  return shared_address(&ring.full[use % SIZE]);
+}
+
+// Publishes what the warp has written, once `bytes` more have come by TMA.
+DEVICE void publish(uint32_t full, uint32_t bytes) {
+  __syncwarp();
+  if (elect_one()) mbarrier_arrive_expect(full, bytes);
+}
+
+template <int SIZE>
+DEVICE void await(Ring<SIZE> &ring, unsigned use) {
+  mbarrier_wait(shared_address(&ring.full[use % SIZE]), use / SIZE & 1);
+}
+
+template <int SIZE>
+DEVICE void release(Ring<SIZE> &ring, unsigned use) {
+  if (elect_one()) mbarrier_arrive(shared_address(&ring.empty[use % SIZE]));
+}
+
+// A Step on its way from the producer to the consumers.
+struct SharedStep {
+  int4 cells[8];
+};
+
+DEVICE void write_step(SharedStep *to, const Step &step) {
+  if (lane_index() % 4 == 0)
+    to->cells[lane_index() / 4] = make_int4(step.start, step.warps, step.flags, step.head);
+}
+
+// The shuffle tells the compiler that branches on the flags keep the warp together.
+DEVICE Step read_step(const SharedStep &from) {
+  const int4 cell = from.cells[lane_index() / 4];
+  return {cell.x, cell.y, __shfl_sync(ALL_LANES, cell.z, 0), cell.w};
+}
+
+DEVICE int uniform_warp_index() { return __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0); }
+
+struct HopperParams {
+  TensorMap owned[2], streamed[2];
+  Problem problem;
+};
+
+constexpr int NO_TILE = -1;  // as Tile.row, tells the consumers to stop
+
+// Claims the block's next tile. Without a counter, rounds run alternately forwards and backwards.
+template <Pass PASS, int ROWS>
+DEVICE Tile claim_tile(const Problem &p, int *round) {
+  Tile tile = {};
+  for (;;) {
+    int item = *round * gridDim.x + (*round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    if (p.schedule.claimed && *round > 0) {
+      if (lane_index() == 0) item = gridDim.x + atomicAdd(p.schedule.claimed, 1);
+      item = __shfl_sync(ALL_LANES, item, 0);
+    }
+    ++*round;
+    if (item >= p.schedule.items) tile.row = NO_TILE;
+    if (item >= p.schedule.items || find_tile<PASS, ROWS>(p, item, &tile)) return tile;
+  }
+}
+
+// A packed tensor [1, T, heads, D] is mapped as [T + 1, T + 1, heads, D] with the row stride twice,
+// starting T + 1 rows early. Index (end, T + 1 - length + row) is then a row of the sequence that
+// ends at `end`, and TMA's own bounds check keeps the next sequence out.
+static Status map_operand(TensorMap *map, const Problem &p, const Tensor *operand, int rows,
+                          int panel) {
+  Tensor t = *operand;
+  if (given(&p.a.cu_q)) {
+    t.stride[0] = t.stride[1] = max64(t.stride[1], 8);
+    t.shape[0] = ++t.shape[1];
+    t.data = (void *)((uintptr_t)t.data - t.shape[1] * t.stride[1] * dtype_size(t.dtype));
+  }
+  const int box[4] = {1, rows, 1, panel};
+  return make_tensor_map(map, &t, box, 2 * panel);
+}
+
+// The coordinates of a sequence's first row in its side's maps.
+struct Origin {
+  int outer, row;
+};
+
+DEVICE Origin origin_of(const Problem &p, const Tile &t, bool keys) {
+  const int length = side_length(t, keys), rows = (int)side_operand(p, keys, 0)->shape[1];
+  return given(&p.a.cu_q) ? Origin{side_start(t, keys) + length, rows + 1 - length}
+                          : Origin{t.s.batch, 0};
+}
+
+// Operands lie in shared memory as swizzled panels, each PANEL elements of every row.
+template <int ROWS, int PANEL, int PANELS>
+DEVICE void load_panels(uint32_t to, const TensorMap *map, uint32_t full, Origin origin, int row,
+                        int head, int column) {
+  if (!elect_one()) return;
+#pragma unroll
+  for (int panel = 0; panel < PANELS; panel++) {
+    tma_load(to + panel * ROWS * PANEL * 2, map, full, origin.outer, origin.row + row, head,
+             column + panel * PANEL);
+  }
+}
+
+template <Pass PASS, int ROWS, int PANEL, int PANELS>
+DEVICE void load_owned(const HopperParams &params, const Tile &t, int operand, int column,
+                       const char *to, uint32_t full) {
+  const Problem &p = params.problem;
+  load_panels<ROWS, PANEL, PANELS>(shared_address(to), &params.owned[operand], full,
+                                   origin_of(p, t, KEYS_OWN), t.row, own_head<PASS>(p, t), column);
+}
+
+template <Pass PASS, int COLUMNS, int PANEL, int PANELS>
+DEVICE void load_streamed(const HopperParams &params, const Tile &t, const Step &step, int operand,
+                          int column, const char *to, uint32_t full) {
+  const Problem &p = params.problem;
+  const Origin origin = origin_of(p, t, !KEYS_OWN);
+  const int head = streamed_head<PASS>(p, step);
+#pragma unroll 1
+  for (unsigned row = 0; row < COLUMNS; row += p.granule) {
+    load_panels<COLUMNS, PANEL, PANELS>(shared_address(to) + row * PANEL * 2,
+                                        &params.streamed[operand], full, origin,
+                                        cell_start(step, row / CELL), head, column);
+  }
+}
+
+// Fills in the maps and the schedule, and gives the number of blocks.
+static Status plan_hopper(HopperParams *params, Pass pass, int rows, int columns, int panel,
+                          int blocks_per_multiprocessor, const Call *call, int64_t *blocks) {
+  Problem *p = &params->problem;
+  const bool keys = pass == KEY_GRADIENT;
+  TRY(plan_schedule(p, pass, rows, columns, call));
+  for (int operand = 0; operand < 2; operand++) {
+    TRY(map_operand(&params->streamed[operand], *p, side_operand(*p, !keys, operand), p->granule,
+                    panel));
+    if (pass == FORWARD && operand == 1) break;
+    TRY(map_operand(&params->owned[operand], *p, side_operand(*p, keys, operand), rows, panel));
+  }
+
+  Schedule *order = &p->schedule;
+  *blocks = min64(order->items, call->multiprocessors * blocks_per_multiprocessor);
+  // Clearing the counter takes a launch, which short, regular problems do not earn back.
+  const bool regular = !given(&p->a.cu_q) && !given(&p->a.pattern);
+  if (order->items == *blocks || order->tiles == 1 || (regular && order->items <= 4 * *blocks))
+    return OK;
+  TRY(scratch(call, sizeof(int), (void **)&order->claimed));
+  return cuda_zero(call, order->claimed, sizeof(int));
+}

@@ -1,0 +1,114 @@
+// The row-by-row kernels around attention's passes.
+#include "attention/problem.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/reduce.cuh"
+
+constexpr int THREADS = 256;
+
+struct DeltaParams {
+  Tensor o, dout, lse, dlse;
+  float *delta;
+  Divisor blocks_per_head, heads;
+  int lanes_log2;  // per row
+  bool vectors;
+};
+
+// delta = sum(do o) - dlse. A block takes neighbouring rows of one head.
+template <typename T>
+static __global__ void __launch_bounds__(THREADS)
+    delta_rows(const __grid_constant__ DeltaParams p) {
+  constexpr int LENGTH = VECTOR_LENGTH<T>;
+  release_next_kernel();
+  const int plane = divide(blockIdx.x, p.blocks_per_head), batch = divide(plane, p.heads);
+  const int head = plane - batch * p.heads.value,
+            part = blockIdx.x - plane * p.blocks_per_head.value;
+  const int wanted = part * (THREADS >> p.lanes_log2) + (threadIdx.x >> p.lanes_log2);
+  const int row = min(wanted, (int)p.o.shape[1] - 1), width = (int)p.o.shape[3];
+  const T *o = (const T *)p.o.data + offset_of(&p.o, batch, row, head);
+  const T *dout = (const T *)p.dout.data + offset_of(&p.dout, batch, row, head);
+  const int lanes = 1 << p.lanes_log2, lane = threadIdx.x & (lanes - 1);
+
+  float sum = 0;
+  if (p.vectors) {
+#pragma unroll 2
+    for (int column = lane * LENGTH; column < width; column += lanes * LENGTH) {
+      float a[LENGTH], b[LENGTH];
+      unpack_vector<T>(*(const uint4 *)(o + column), a);
+      unpack_vector<T>(*(const uint4 *)(dout + column), b);
+#pragma unroll
+      for (int i = 0; i < LENGTH; i++) sum += a[i] * b[i];
+    }
+  } else {
+#pragma unroll 4
+    for (int column = lane; column < width; column += lanes) {
+      sum += to_float(o[column * p.o.stride[3]]) * to_float(dout[column]);
+    }
+  }
+  for (int step = lanes / 2; step > 0; step /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, step);
+  if (lane != 0 || wanted != row) return;
+  // What comes back for an empty row's lse of -inf is often NaN.
+  if (given(&p.dlse) && load_float(&p.lse, offset_of(&p.lse, batch, row, head)) != -INFINITY) {
+    sum -= load_float(&p.dlse, offset_of(&p.dlse, batch, row, head));
+  }
+  p.delta[plane * p.o.shape[1] + row] = sum;
+}
+
+Status compute_delta(const Problem &problem, const Call *call) {
+  const AttentionParams &a = problem.a;
+  DeltaParams p = {a.o, a.dout, a.lse, a.dlse, problem.delta};
+  p.vectors = rows_are_vectors(&a.o);
+  while (p.lanes_log2 < 5 && 32 << p.lanes_log2 < a.o.shape[3] * dtype_size(a.o.dtype))
+    p.lanes_log2++;
+  p.blocks_per_head = make_divisor(ceil_div(a.o.shape[1], THREADS >> p.lanes_log2));
+  p.heads = make_divisor(a.o.shape[2]);
+  const Grid grid = {a.o.shape[0] * a.o.shape[2] * p.blocks_per_head.value, THREADS};
+  return WITH_FLOAT_TYPE(a.o.dtype, launch<delta_rows<T>>(call, grid, p));
+}
+
+struct FillParams {
+  Tensor t, offsets;
+  float value;
+};
+
+static __global__ void __launch_bounds__(THREADS) fill_rows(const __grid_constant__ FillParams p) {
+  const int64_t rows = p.t.shape[1], width = p.t.ndim == 4 ? p.t.shape[3] : 1;
+  const int64_t begin = sequence_start(&p.offsets, 0, rows);
+  const int64_t end = max64(sequence_start(&p.offsets, sequence_count(&p.offsets), rows), begin);
+  for (int64_t n = blockIdx.x; n < rows - (end - begin); n += gridDim.x) {
+    const int64_t row = n < begin ? n : n + end - begin;
+    for (int64_t i = threadIdx.x; i < p.t.shape[2] * width; i += THREADS) {
+      store_float(&p.t, offset_of(&p.t, 0, row, i / width) + i % width * p.t.stride[3], p.value);
+    }
+  }
+}
+
+// Fills the rows of a [1, T, heads] or [1, T, heads, D] tensor that belong to no sequence.
+Status fill_unpacked_rows(const Tensor *t, const Tensor *offsets, float value, const Call *call) {
+  if (!given(t) || !given(offsets)) return OK;
+  return launch<fill_rows>(call, {min64(t->shape[1], 4 * call->multiprocessors), THREADS},
+                           FillParams{*t, *offsets, value});
+}
+
+struct SumParams {
+  Tensor to, parts;
+};
+
+static __global__ void __launch_bounds__(THREADS) sum_parts(const __grid_constant__ SumParams p) {
+  const int64_t batch = blockIdx.x / p.to.shape[1], row = blockIdx.x % p.to.shape[1];
+  const int width = (int)p.to.shape[3], splits = (int)p.parts.shape[2] / (int)p.to.shape[2];
+  for (int head = threadIdx.x / 64; head < p.to.shape[2]; head += THREADS / 64) {
+    const float *first =
+        (const float *)p.parts.data + offset_of(&p.parts, batch, row, head * splits);
+    for (int column = threadIdx.x % 64; column < width; column += 64) {
+      float sum = 0;
+      for (int i = 0; i < splits; i++) sum += first[i * p.parts.stride[2] + column];
+      store_float(&p.to, offset_of(&p.to, batch, row, head) + column, sum);
+    }
+  }
+}
+
+// `parts` has several heads for each head of `to`.
+Status sum_splits(const Tensor *to, const Tensor *parts, const Call *call) {
+  return launch<sum_parts>(call, {to->shape[0] * to->shape[1], THREADS}, SumParams{*to, *parts});
+}

@@ -1,0 +1,338 @@
+// All three passes on Hopper for heads too wide for an output tile to fit in registers.
+//
+// A block sweeps over its steps once to form their weights, P and dS, with both sides streaming
+// through a ring of slots. Each thread stashes its own fragments of the weights in global memory.
+// The block then sweeps again for every 256 columns of output, reading the weights back, so no
+// score is computed twice. The stash holds a batch of 32 steps; between batches the unfinished
+// outputs are parked there too.
+#include "attention/producer_sm90.cuh"
+
+constexpr int ROWS = 128, COLUMNS = 128, PANEL = 64, PANEL_BYTES = 128 * PANEL * 2;
+constexpr int SLOTS = 6, BATCH = 32, HALF = 128, SLICE = 2 * HALF;
+constexpr int THREADS = 384, CONSUMERS = 256;
+constexpr int LAST_OF_BATCH = 256;  // a further bit of Step.flags
+
+// A slot holds a panel of each side in the first sweep, and two streamed panels in the others.
+struct Shared {
+  char slots[SLOTS][2][PANEL_BYTES];
+  char staging[ROWS / 16][16 * PANEL * 2];
+  float statistics[SLOTS][2 * COLUMNS];
+  SharedStep steps[SLOTS];
+  Tile tiles[2];
+  Ring<2> tile_ring;
+  Ring<SLOTS> ring;
+};
+
+struct Params {
+  HopperParams hopper;
+  uint4 *stash;       // [blocks][stash_vectors][CONSUMERS]
+  int stash_vectors;  // per thread: a batch of steps, and then the parked outputs
+};
+
+// A step's part of the stash: its weights and, in FORWARD, the softmax's rescaling factors.
+constexpr int WEIGHT_VECTORS = COLUMNS / 16;
+template <Pass PASS>
+constexpr int STEP_VECTORS = KEYS_OWN ? 2 * WEIGHT_VECTORS : WEIGHT_VECTORS + (PASS == FORWARD);
+
+HOST_DEVICE int operand_width(const Problem &p, int operand) {
+  return (int)side_operand(p, true, operand)->shape[3];
+}
+
+// How many panels make up S (operand 0) or dP, and how many columns an output has; 0 if unused.
+template <Pass PASS>
+DEVICE int score_panels(const Problem &p, int operand) {
+  return operand == 0 || writes_output(p, PASS, 0) ? (operand_width(p, operand) + PANEL - 1) / PANEL
+                                                   : 0;
+}
+
+template <Pass PASS>
+HOST_DEVICE int output_width(const Problem &p, int output) {
+  return writes_output(p, PASS, output) ? operand_width(p, output) : 0;
+}
+
+struct Counts {
+  unsigned slots, steps;
+};
+
+// Steps and their statistics ride with a step's first slot. Since every step takes a slot, and
+// consumers keep the last one until they are done with the step, SLOTS of them are enough.
+template <Pass PASS>
+DEVICE void load_scores(const HopperParams &params, Shared &shared, const Tile &tile,
+                        const Step &step, Counts *counts) {
+  const Problem &p = params.problem;
+#pragma unroll 1
+  for (int operand = 0; operand < 2; operand++) {
+#pragma unroll 1
+    for (int panel = 0; panel < score_panels<PASS>(p, operand); panel++, counts->slots++) {
+      const uint32_t full = acquire(shared.ring, counts->slots);
+      if (operand == 0 && panel == 0) {
+        write_step(&shared.steps[counts->steps % SLOTS], step);
+        if (KEYS_OWN)
+          fetch_statistics<COLUMNS>(p, tile, step, shared.statistics[counts->steps % SLOTS]);
+        counts->steps++;
+      }
+      if (KEYS_OWN) mbarrier_arrive_after_copies(full);
+      publish(full, 2 * PANEL_BYTES);
+      char(*slot)[PANEL_BYTES] = shared.slots[counts->slots % SLOTS];
+      load_owned<PASS, ROWS, PANEL, 1>(params, tile, operand, panel * PANEL, slot[0], full);
+      load_streamed<PASS, COLUMNS, PANEL, 1>(params, tile, step, operand, panel * PANEL, slot[1],
+                                             full);
+    }
+  }
+}
+
+template <Pass PASS>
+DEVICE void produce_tile(const HopperParams &params, Shared &shared, const Tile &tile,
+                         Counts *counts) {
+  const Problem &p = params.problem;
+  Walk batch_start = begin_walk<PASS, ROWS>(p, tile);
+  // Sweep -1 forms the weights. Sweep n serves slice n / 2 of output n % 2.
+  for (int sweep = -1;;) {
+    Walk walk = batch_start;
+    const int output = sweep & 1, first = sweep / 2 * SLICE;
+    const int end = min(first + SLICE, output_width<PASS>(p, output));
+    for (int n = 1; sweep < 0 || first < end; n++) {
+      Step step = next_step<PASS, ROWS, COLUMNS>(p, tile, &walk);
+      if (n == BATCH || (step.flags & LAST_STEP)) step.flags |= LAST_OF_BATCH;
+      if (sweep < 0) load_scores<PASS>(params, shared, tile, step, counts);
+#pragma unroll 1
+      for (int column = first; sweep >= 0 && column < end; column += HALF, counts->slots++) {
+        const uint32_t full = acquire(shared.ring, counts->slots);
+        if (KEYS_OWN) mbarrier_arrive_after_copies(full);
+        publish(full, 2 * PANEL_BYTES);
+        load_streamed<PASS, COLUMNS, PANEL, 2>(params, tile, step, output, column,
+                                               shared.slots[counts->slots % SLOTS][0], full);
+      }
+      if (step.flags & LAST_OF_BATCH) break;
+    }
+    sweep++;
+    const int widest = max(output_width<PASS>(p, 0), output_width<PASS>(p, 1));
+    const bool more =
+        sweep / 2 * SLICE < output_width<PASS>(p, sweep & 1) || (sweep + 1) / 2 * SLICE < widest;
+    if (more) continue;
+    if (walk.live == 0) return;
+    batch_start = walk, sweep = -1;
+  }
+}
+
+template <Pass PASS>
+DEVICE void produce(const HopperParams &params, Shared &shared) {
+  Counts counts = {};
+  int round = 0;
+  for (unsigned tiles = 0;; tiles++) {
+    const Tile claimed = claim_tile<PASS, ROWS>(params.problem, &round);
+    const uint32_t full = acquire(shared.tile_ring, tiles);
+    if (lane_index() == 0) shared.tiles[tiles % 2] = claimed;
+    publish(full, 0);
+    if (claimed.row == NO_TILE) return;
+    produce_tile<PASS>(params, shared, shared.tiles[tiles % 2], &counts);
+  }
+}
+
+// x = owned streamed'. The caller releases the last slot.
+template <typename T>
+DEVICE void multiply_panels(float (&x)[COLUMNS / 2], Shared &shared, int warp, int panels,
+                            Counts *counts) {
+#pragma unroll 1
+  for (int panel = 0; panel < panels; panel++, counts->slots++) {
+    await(shared.ring, counts->slots);
+    const uint32_t slot = shared_address(shared.slots[counts->slots % SLOTS]);
+    const uint64_t a = matrix_descriptor(slot + warp / 4 * (PANEL_BYTES / 2)),
+                   b = matrix_descriptor(slot + PANEL_BYTES);
+    wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < PANEL / 16; k++) {
+      wgmma_shared<T, COLUMNS>(x, advance_descriptor(a, 32 * k), advance_descriptor(b, 32 * k));
+    }
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (panel > 0) release(shared.ring, counts->slots - 1);
+  }
+  wgmma_wait<0>();
+  hold_registers(x);
+}
+
+template <typename T>
+DEVICE void stash_weights(uint4 *to, const float *x) {
+#pragma unroll
+  for (int i = 0; i < WEIGHT_VECTORS; i++) __stcg(to + i * CONSUMERS, pack_vector<T>(x + 8 * i));
+}
+
+// The first sweep's work on one step. Returns the step's flags.
+template <typename T, Pass PASS>
+DEVICE int weigh_step(const Problem &p, Shared &shared, const Tile &tile, int warp,
+                      Softmax *softmax, Statistics *stats, uint4 *stash, Counts *counts) {
+  float s[COLUMNS / 2] = {}, dp[COLUMNS / 2] = {};
+  multiply_panels<T>(s, shared, warp, score_panels<PASS>(p, 0), counts);
+  if (PASS != FORWARD && score_panels<PASS>(p, 1) > 0) {
+    release(shared.ring, counts->slots - 1);
+    multiply_panels<T>(dp, shared, warp, score_panels<PASS>(p, 1), counts);
+  }
+  Step step = read_step(shared.steps[counts->steps % SLOTS]);
+  stats->columns = shared.statistics[counts->steps++ % SLOTS];
+  const Place at = {tile, step, warp};
+  const Visible visible = find_visible<PASS, COLUMNS>(p, at);
+  if constexpr (PASS == FORWARD) {
+    release(shared.ring, counts->slots - 1);
+    update_maximum<T>(p, at, visible, softmax, s);
+    exponentiate(softmax, s);
+    stash_weights<T>(stash, s);
+    const float *factors = softmax->rescale;
+    __stcg(stash + WEIGHT_VECTORS * CONSUMERS,
+           make_uint4(__float_as_uint(factors[0]), __float_as_uint(factors[1]), 0, 0));
+  } else {
+    begin_gradient<PASS>(p, at, visible, *stats, s);
+    finish_gradient<T, PASS>(p, at, visible, stats, s, dp);
+    release(shared.ring, counts->slots - 1);
+    stash_weights<T>(stash, dp);
+    if (KEYS_OWN) stash_weights<T>(stash + WEIGHT_VECTORS * CONSUMERS, s);
+  }
+  return step.flags;
+}
+
+// out += the stashed weights times one or two halves of a slice of a streamed operand.
+template <typename T, Pass PASS>
+DEVICE void replay_batch(float (&out)[2][HALF / 2], Shared &shared, const uint4 *stash, int steps,
+                         bool both_halves, Counts *counts) {
+  constexpr int VECTORS = WEIGHT_VECTORS + (PASS == FORWARD);
+  uint4 ahead[VECTORS];
+#pragma unroll
+  for (int i = 0; i < VECTORS; i++) ahead[i] = __ldcg(stash + i * CONSUMERS);
+#pragma unroll 1
+  for (int n = 1; n <= steps; n++) {
+    Operand<T, COLUMNS> weights;
+    memcpy(weights.words, ahead, sizeof weights);
+    if constexpr (PASS == FORWARD) {
+      const float factors[2] = {__uint_as_float(ahead[VECTORS - 1].x),
+                                __uint_as_float(ahead[VECTORS - 1].y)};
+      scale_rows(out[0], factors);
+      scale_rows(out[1], factors);
+    }
+    if (n < steps) stash += STEP_VECTORS<PASS> * CONSUMERS;
+#pragma unroll
+    for (int i = 0; i < VECTORS; i++) ahead[i] = __ldcg(stash + i * CONSUMERS);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      if (half == 1 && !both_halves) break;
+      await(shared.ring, counts->slots);
+      const uint64_t b =
+          matrix_descriptor(shared_address(shared.slots[counts->slots % SLOTS]), PANEL_BYTES);
+      hold_registers(out[half]);
+      wgmma_fence();
+#pragma unroll
+      for (int cell = 0; cell < COLUMNS / CELL; cell++) {
+        wgmma_registers<T, HALF, true>(out[half], weights.words + 4 * cell,
+                                       advance_descriptor(b, cell * CELL * PANEL * 2));
+      }
+      wgmma_commit();
+      wgmma_wait<0>();
+      hold_registers(out[half]);
+      release(shared.ring, counts->slots++);
+    }
+  }
+}
+
+constexpr int PARKED_VECTORS = SLICE / 8;  // per thread, for one slice
+
+template <typename T, Pass PASS>
+DEVICE void consume_tile(const Params &params, Shared &shared, const Tile &tile, int warp,
+                         Counts *counts) {
+  const Problem &p = params.hopper.problem;
+  uint4 *stash =
+      params.stash + ((int64_t)blockIdx.x * params.stash_vectors * CONSUMERS + threadIdx.x);
+  Softmax softmax = begin_softmax();
+  Statistics stats = begin_statistics<PASS>(p, tile, warp);
+  for (bool first_batch = true, last_batch = false; !last_batch; first_batch = false) {
+    int steps = 0, flags = 0;
+    while (!(flags & LAST_OF_BATCH)) {
+      flags = weigh_step<T, PASS>(p, shared, tile, warp, &softmax, &stats,
+                                  stash + steps++ * STEP_VECTORS<PASS> * CONSUMERS, counts);
+    }
+    last_batch = flags & LAST_STEP;
+    float factors[2];
+    if constexpr (PASS == FORWARD) {
+      finish_softmax(p, tile, warp, softmax, last_batch, factors);
+    } else {
+      finish_statistics<PASS>(p, tile, warp, stats, last_batch, factors);
+    }
+
+    uint4 *parked = stash + BATCH * STEP_VECTORS<PASS> * CONSUMERS;
+#pragma unroll 1
+    for (int sweep = 0; sweep < 2 * MAX_HEAD_SIZE / SLICE; sweep++) {
+      const int output = sweep % 2, first = sweep / 2 * SLICE,
+                width = output_width<PASS>(p, output);
+      if (first >= width) continue;
+      float out[2][HALF / 2] = {};
+#pragma unroll
+      for (int i = 0; !first_batch && i < PARKED_VECTORS; i++) {
+        unpack_vector<float>(__ldcg(parked + i * CONSUMERS), &out[i / 16][i % 16 * 4]);
+      }
+      replay_batch<T, PASS>(out, shared,
+                            stash + (KEYS_OWN ? output * WEIGHT_VECTORS * CONSUMERS : 0), steps,
+                            first + HALF < width, counts);
+#pragma unroll
+      for (int i = 0; !last_batch && i < PARKED_VECTORS; i++) {
+        __stcg(parked + i * CONSUMERS, pack_vector<float>(&out[i / 16][i % 16 * 4]));
+      }
+      parked += PARKED_VECTORS * CONSUMERS;
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        if (!last_batch || first + half * HALF >= width) break;
+        if (!KEYS_OWN || output == 0) scale_rows(out[half], factors);
+        store_output<T, PASS, HALF>(p, tile, warp, output, first + half * HALF, out[half],
+                                    shared.staging[warp]);
+      }
+    }
+  }
+}
+
+template <typename T, Pass PASS>
+static __global__ void __launch_bounds__(THREADS, 1)
+    attention_wide(const __grid_constant__ Params params) {
+  Shared &shared = *(Shared *)dynamic_shared();
+  if (threadIdx.x == 0) {
+    init_ring(shared.tile_ring, 1, CONSUMERS / 32);
+    init_ring(shared.ring, KEYS_OWN ? 33 : 1, CONSUMERS / 32);
+    fence_mbarrier_init();
+  }
+  __syncthreads();
+  await_previous_kernel();
+  release_next_kernel();
+  const int warp = uniform_warp_index();
+  if (warp >= ROWS / 16) {
+    give_up_registers<56>();
+    if (warp == ROWS / 16) produce<PASS>(params.hopper, shared);
+  } else {
+    claim_registers<224>();
+    Counts counts = {};
+    for (unsigned tiles = 0;; tiles++) {
+      await(shared.tile_ring, tiles);
+      const Tile &tile = shared.tiles[tiles % 2];
+      if (__shfl_sync(ALL_LANES, tile.row, 0) == NO_TILE) break;
+      consume_tile<T, PASS>(params, shared, tile, warp, &counts);
+      release(shared.tile_ring, tiles);
+    }
+  }
+}
+
+template <Pass PASS>
+static Status launch_wide(const Problem &p, const Call *call) {
+  Params params = {{{}, {}, p}};
+  Grid grid = {0, THREADS, sizeof(Shared), 0, true};
+  TRY(plan_hopper(&params.hopper, PASS, ROWS, COLUMNS, PANEL, 1, call, &grid.blocks));
+  const int64_t steps =
+      ceil_div(side_operand(p, !KEYS_OWN, 0)->shape[1], COLUMNS) * (KEYS_OWN ? p.split_heads : 1);
+  const int64_t slices =
+      ceil_div(output_width<PASS>(p, 0), SLICE) + ceil_div(output_width<PASS>(p, 1), SLICE);
+  params.stash_vectors = (int)(min64(steps, BATCH) * STEP_VECTORS<PASS> +
+                               (steps > BATCH ? slices * PARKED_VECTORS : 0));
+  TRY(scratch(call, grid.blocks * params.stash_vectors * CONSUMERS * sizeof(uint4),
+              (void **)&params.stash));
+  return WITH_HALF_TYPE(p.a.q.dtype, launch<attention_wide<T, PASS>>(call, grid, params));
+}
+
+Status attention_wide_sm90(const Problem &p, Pass pass, const Call *call) {
+  if (pass == FORWARD) return launch_wide<FORWARD>(p, call);
+  return pass == QUERY_GRADIENT ? launch_wide<QUERY_GRADIENT>(p, call)
+                                : launch_wide<KEY_GRADIENT>(p, call);
+}

@@ -1,0 +1,98 @@
+// A warp's 16 x N fp32 tile in the tensor cores' accumulator layout: N / 2 floats a lane.
+// Element i lies in row lane / 4 + 8 * fragment_half(i) and in column fragment_column(i).
+#pragma once
+
+#include "cuda/swizzle.cuh"
+#include "cuda/vector.cuh"
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+DEVICE int fragment_half(int i) { return i / 2 % 2; }
+DEVICE int fragment_column(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
+
+template <int COUNT>
+DEVICE void clear_fragment(float (&x)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) x[i] = 0;
+}
+
+template <int COUNT>
+DEVICE void scale_rows(float (&x)[COUNT], const float *factors) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) x[i] *= factors[fragment_half(i)];
+}
+
+// A fragment rounded to T, as the left operand of the next product: four words per 16 columns.
+template <typename T, int N>
+struct Operand {
+  uint32_t words[N * sizeof(T) / 8];
+};
+
+template <typename T, int N>
+DEVICE void round_fragment(Operand<T, N> *to, const float *x) {
+#pragma unroll
+  for (int i = 0; i < COUNT_OF(to->words); i++) {
+    if constexpr (is_f32<T>) {
+      to->words[i] = __float_as_uint(x[i]);
+    } else {
+      to->words[i] = pack_pair<T>(x[2 * i], x[2 * i + 1]);
+    }
+  }
+}
+
+// Where a fragment goes: rows `stride` elements apart, of which only a corner may exist.
+struct Destination {
+  void *data;
+  int64_t stride;
+  int rows, columns;
+  bool vectors;  // rows are whole, aligned 16-byte vectors
+};
+
+template <int N>
+DEVICE void store_fragment_f32(Destination to, const float *x) {
+  float *first = (float *)to.data + lane_index() / 4 * to.stride + fragment_column(0);
+#pragma unroll
+  for (int i = 0; i < N / 2; i++) {
+    if (lane_index() / 4 + 8 * fragment_half(i) < to.rows && fragment_column(i) < to.columns) {
+      first[8 * fragment_half(i) * to.stride + i / 4 * 8 + i % 2] = x[i];
+    }
+  }
+}
+
+// Rounds to fp16 or bf16 and writes whole rows, up to 64 columns at a time. `staging` is shared
+// memory for 16 such rows, which belongs to this warp.
+template <typename T, int N>
+DEVICE void store_fragment(Destination to, const float *x, char *staging) {
+  constexpr int PANEL = N % 64 ? 32 : 64, CHUNKS = PANEL / 8, ROW_BYTES = 2 * PANEL;
+  const int lane = lane_index();
+#pragma unroll
+  for (int first = 0; first < N; first += PANEL) {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < PANEL / 2; i += 2) {
+      const uint32_t at =
+          swizzled<ROW_BYTES>(lane / 4 + 8 * fragment_half(i), i / 4) + lane % 4 * 4;
+      *(uint32_t *)(staging + at) = pack_pair<T>(x[first / 2 + i], x[first / 2 + i + 1]);
+    }
+    __syncwarp();
+    T *corner = (T *)to.data + first;
+    const int columns = min(to.columns - first, PANEL);
+    if (to.vectors) {
+#pragma unroll
+      for (int pass = 0; pass < CHUNKS / 2; pass++) {
+        const int row = pass * (32 / CHUNKS) + lane / CHUNKS, chunk = lane % CHUNKS;
+        const uint4 vector = *(const uint4 *)(staging + swizzled<ROW_BYTES>(row, chunk));
+        if (row < to.rows && chunk * 8 < columns)
+          *(uint4 *)(corner + row * to.stride + chunk * 8) = vector;
+      }
+    } else {
+#pragma unroll 1
+      for (int column = lane; column < columns; column += 32) {
+#pragma unroll 4
+        for (int row = 0; row < min(to.rows, 16); row++) {
+          const char *chunk = staging + swizzled<ROW_BYTES>(row, column / 8);
+          corner[row * to.stride + column] = ((const T *)chunk)[column % 8];
+        }
+      }
+    }
+  }
+}
