@@ -121,3 +121,11 @@ def test_empty_tensors(device, dtype, deterministic, sizes):
     assert lse.shape == q.shape[:3] and lse.isneginf().all()
     for x, grad in zip(leaves, torch.autograd.grad(o.sum(), leaves), strict=True):
         assert grad.shape == x.shape and not grad.any()
+
+
+def test_results_follow_their_inputs_order_in_memory(device):
+    q = torch.randn(2, 3, 20, 8, device=device).transpose(1, 2).requires_grad_()
+    k = torch.randn(2, 20, 3, 8, device=device, requires_grad=True)
+    o = thinops.attention(q, k, k)
+    dq, dk = torch.autograd.grad(o.sum(), (q, k))
+    assert (o.stride(), dq.stride(), dk.stride()) == (q.stride(), q.stride(), k.stride())

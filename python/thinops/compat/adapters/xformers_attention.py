@@ -78,25 +78,8 @@ def _dropout_rate(dropout: nn.Module | None) -> float:
     raise NotImplementedError(f"dropout must be an nn.Dropout or None, got {dropout!r}")
 
 
-def _heads_as_batch(x: Tensor) -> Tensor:
-    batch, heads, rows, size = x.shape
-    return x.view(batch * heads, rows, 1, size)
-
-
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
     """Attention on [B, H, S, D] tensors, with a contiguous result."""
-    one_mask = mask is None or mask.shape[:-2].numel() == 1
-    contiguous = q.is_contiguous() and k.is_contiguous() and v.is_contiguous()
-    leading = q.shape[:2]
-    if (
-        contiguous
-        and one_mask
-        and "layout" not in options
-        and k.shape[:2] == v.shape[:2] == leading
-    ):
-        # With heads as batch entries, the result and the gradients need no transposing copy.
-        folded: Tensor = attention(*map_operands(_heads_as_batch, q, k, v), mask=mask, **options)
-        return folded.view(*leading, q.shape[2], v.shape[3])
     o: Tensor = attention(*map_operands(lambda x: x.transpose(1, 2), q, k, v), mask=mask, **options)
     return o.transpose(1, 2).contiguous()
 
