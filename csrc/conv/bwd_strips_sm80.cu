@@ -2,8 +2,13 @@
 // Each token recomputes its pre-activation, forms g = dy * act'(pre), and spreads it over its taps:
 // into dx of the last W tokens, the oldest of which is then complete, and into the run's partial
 // sums of dweight and dbias. So the walk goes on for W - 1 tokens after the run, and dx leaves W -
-// 1 steps late. Tokens that read an initial state are left to conv_bwd_finish_sm80.
+// 1 steps late. Tokens that read an initial state are left to bwd_states_sm80.cu.
 #include "conv/strips.cuh"
+
+// Every run writes partial sums, so runs are long. The limit keeps those sums accurate.
+constexpr int MOST_STAGES = 512, DEPTH = 2, MOST_STATE_PARTS = 64;
+template <int W>
+constexpr int RESIDENT_WARPS = W == 4 ? 12 : 8;
 
 struct StripBackward {
   ConvBackward conv;
@@ -73,17 +78,15 @@ DEVICE void write_partials(const StripBackward *params, const Walk *walk,
 }
 
 template <typename T, int W>
-static __global__ void __launch_bounds__(32 * STRIP_WARPS, W == 4 ? 3 : 2)
+static __global__ void __launch_bounds__(32, RESIDENT_WARPS<W>)
     conv_bwd_strips(const __grid_constant__ StripBackward params) {
   const ConvBackward *p = &params.conv;
-  const unsigned warp = blockIdx.x * STRIP_WARPS + warp_in_block();
-  if (warp >= params.plan.warps) return;
-  const Walk walk = open_walk<W>(&p->in.x, &params.plan, warp, W - 1);
-  Stage<T> *ring = (Stage<T> *)dynamic_shared() + warp_in_block() * DEPTH<T> * 2;
+  const Walk walk = open_walk<W>(&p->in.x, &params.plan, blockIdx.x, W - 1);
+  Stage<T> *ring = (Stage<T> *)dynamic_shared();
   const Lines<T> inputs[] = {open_lines<T>(&p->in.x, params.x_vectors, &walk),
                              open_lines<T>(&p->dy, params.dy_vectors, &walk)};
 #pragma unroll 1
-  for (int stage = 0; stage < DEPTH<T>; stage++)
+  for (int stage = 0; stage < DEPTH; stage++)
     fetch_slot<T, 2>(inputs, &walk, stage, ring + stage * 2);
 
   const Lines<T> dx = open_lines<T>(&p->dx, params.dx_vectors, &walk, W - 1);
@@ -92,8 +95,7 @@ static __global__ void __launch_bounds__(32 * STRIP_WARPS, W == 4 ? 3 : 2)
   Gradients<W> sums = {};
   uint32_t scanned = 0, masks = 0;
   const int steps = walk.run_end + W - 1;
-  for (int stage = 0, at = 0; stage * STAGE < steps;
-       stage++, at = at + 1 == DEPTH<T> ? 0 : at + 1) {
+  for (int stage = 0, at = 0; stage * STAGE < steps; stage++, at = at + 1 == DEPTH ? 0 : at + 1) {
     Stage<T> *slot = ring + at * 2;
     if (stage % STAGES_PER_SCAN == 0) {
       const int step = stage * STAGE + lane_index();
@@ -101,7 +103,7 @@ static __global__ void __launch_bounds__(32 * STRIP_WARPS, W == 4 ? 3 : 2)
       masks = reads_state(&p->in, scanned) ? 0 : scanned;
       if (step >= W - 1 && step < walk.run_end) masks |= masks << OWNED;
     }
-    copy_async_wait<DEPTH<T> - 1>();
+    copy_async_wait<DEPTH - 1>();
     __syncwarp();
     // A branch for the whole stage lets its rows overlap.
     if (p->in.silu) {
@@ -116,25 +118,40 @@ static __global__ void __launch_bounds__(32 * STRIP_WARPS, W == 4 ? 3 : 2)
       clear_rows(slot + 1, rows_of_vote(stage, scanned == 0));
       flush_stage(&dresidual, &walk, stage, rows_between(stage, W - 1, walk.run_end), slot + 1);
     }
-    fetch_slot<T, 2>(inputs, &walk, stage + DEPTH<T>, slot);
+    fetch_slot<T, 2>(inputs, &walk, stage + DEPTH, slot);
   }
   if (params.partials) write_partials(&params, &walk, &sums);
+}
+
+// Long runs must all be resident at once, or the last few would have the GPU to themselves. Where
+// that cannot be, shorter ones come in enough waves to hide the last.
+static StripPlan plan_backward(const Tensor *x, int halo, int64_t resident) {
+  constexpr int WAVES = 8, FEWEST_TOKENS = 64;
+  const StripPlan plan = plan_strips(x, halo, runs_to_fill(x, resident), MOST_STAGES);
+  if (plan.walks <= resident) return plan;
+  const int64_t most_runs = max64(x->shape[1] / FEWEST_TOKENS, 1);
+  return plan_strips(x, halo, min64(runs_to_fill(x, WAVES * resident), most_runs), MOST_STAGES);
 }
 
 template <typename T, int W>
 static Status launch_strips(const ConvBackward *p, const Call *call) {
   StripBackward params = {*p};
-  TRY(plan_strips(&p->in.x, 2 * (W - 1), 12 * call->multiprocessors, 32, &params.plan));
+  params.plan = plan_backward(&p->in.x, 2 * (W - 1), RESIDENT_WARPS<W> * call->multiprocessors);
   params.x_vectors = rows_are_vectors(&p->in.x);
   params.dy_vectors = rows_are_vectors(&p->dy);
   params.dx_vectors = rows_are_vectors(&p->dx);
   params.dresidual_vectors = rows_are_vectors(&p->dresidual);
   const int64_t parts = p->in.x.shape[0] * params.plan.runs_per_row;
-  TRY(conv_partials_sm80(p, call, parts, &params.partials));
-  const Grid grid = {ceil_div(params.plan.warps, STRIP_WARPS), 32 * STRIP_WARPS,
-                     STRIP_WARPS * DEPTH<T> * 2 * (int)sizeof(Stage<T>)};
+  const bool states = given(&p->in.initial_state) || given(&p->dfinal);
+  const int64_t state_parts = states ? min64(conv_sequence_count(&p->in), MOST_STATE_PARTS) : 0;
+  float *partials;
+  TRY(conv_partials_sm80(p, call, state_parts + parts, &partials));
+  if (partials)
+    params.partials = partials + state_parts * (p->in.weight.shape[1] + 1) * p->in.x.shape[2];
+  const Grid grid = {params.plan.walks, 32, DEPTH * 2 * (int)sizeof(Stage<T>)};
   TRY((launch<conv_bwd_strips<T, W>>(call, grid, params)));
-  return conv_bwd_finish_sm80(p, call, parts, params.partials);
+  TRY(conv_bwd_states_sm80(p, call, state_parts, partials));
+  return conv_bwd_sum_sm80(p, call, state_parts + parts, partials);
 }
 
 Status conv_bwd_strips_sm80(const ConvBackward *p, const Call *call) {

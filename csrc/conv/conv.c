@@ -71,7 +71,8 @@ Status conv_backward(ConvBackward *p, const Call *call) {
   TRY(check_output(&p->dresidual, &in->x));
   if (call->path == PATH_CPU) return conv_bwd_cpu(p);
   if (in->weight.shape[1] > CONV_FAST_WIDTH) return ON_CUDA(conv_bwd_general_sm80(p, call));
-  if (suits_rows(in, &p->dx) && !given(&p->dresidual)) return ON_CUDA(conv_bwd_rows_sm80(p, call));
+  if (suits_rows(in, &p->dx) && !given(&p->dresidual) && !given(&p->dfinal))
+    return ON_CUDA(conv_bwd_rows_sm80(p, call));
   return ON_CUDA(conv_bwd_strips_sm80(p, call));
 }
 

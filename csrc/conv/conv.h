@@ -75,11 +75,12 @@ Status conv_fwd_rows_sm80(const ConvForward *p, const Call *call);
 Status conv_fwd_general_sm80(const ConvForward *p, const Call *call);
 Status conv_update_sm80(const ConvUpdate *p, const Call *call);
 
-// A backward kernel leaves dweight and dbias as fp32 partial sums, [parts, W + 1, D], by tap with
-// the bias last. It allocates them with conv_partials, which adds the parts that conv_bwd_finish
-// needs; that function then handles the states and adds up all the parts in a fixed order.
+// Backward kernels leave dweight and dbias as fp32 partial sums, [parts, W + 1, D], by tap with the
+// bias last. `partials` is NULL if neither is wanted.
 Status conv_partials_sm80(const ConvBackward *p, const Call *call, int64_t parts, float **partials);
-Status conv_bwd_finish_sm80(const ConvBackward *p, const Call *call, int64_t parts,
+Status conv_bwd_sum_sm80(const ConvBackward *p, const Call *call, int64_t parts,
+                         const float *partials);
+Status conv_bwd_states_sm80(const ConvBackward *p, const Call *call, int64_t parts,
                             float *partials);
 Status conv_bwd_strips_sm80(const ConvBackward *p, const Call *call);
 Status conv_bwd_rows_sm80(const ConvBackward *p, const Call *call);

@@ -1,15 +1,34 @@
 // The forward pass for channel-last tensors and widths up to 8, in strips (see strips.cuh).
-// Tokens that read an initial state are left to further blocks of the same launch, which also write
-// the final states, so the walk itself knows nothing of states.
+// The first blocks of the same launch take the sequences' heads (see head.cuh) and final states, so
+// the walk itself knows nothing of states.
+#include "conv/head.cuh"
 #include "conv/strips.cuh"
+
+// Short runs keep the blocks in flight close together in memory, which repays their halos.
+constexpr int MOST_STAGES = 4, DEPTH = 3;
+template <int W>
+constexpr int RESIDENT_WARPS = W == 4 ? 20 : 12;
 
 struct StripForward {
   ConvForward conv;
   StripPlan plan;
-  unsigned strip_blocks;
-  int head;
+  unsigned state_blocks;
   bool x_vectors, residual_vectors, y_vectors;
 };
+
+template <int W>
+DEVICE void forward_ends(const ConvForward *p) {
+  int64_t n = thread_index();
+  const int64_t d = split_off(&n, p->in.x.shape[2]);
+  if (n >= conv_sequence_count(&p->in)) return;
+  const Sequence s = conv_sequence(&p->in, n);
+  const Head<W> head = load_head<W>(&p->in, &s, d);
+#pragma unroll
+  for (int t = 0; t < W - 1; t++) {
+    if (t < head.tokens) write_output(p, s.batch, s.start + t, d, head.pre[t]);
+  }
+  if (given(&p->final_state)) write_final_state(p, &s, d);
+}
 
 // A slot of the ring holds a stage of x and, when INPUTS is 2, one of the residual.
 template <typename T, int W, int INPUTS>
@@ -30,19 +49,16 @@ DEVICE void forward_stage(Filter<W> *filter, Stage<T> *slot, int stage, uint32_t
 }
 
 template <typename T, int W, int INPUTS>
-static __global__ void __launch_bounds__(32 * STRIP_WARPS, W == 4 ? 5 : 3)
+static __global__ void __launch_bounds__(32, RESIDENT_WARPS<W>)
     conv_fwd_strips(const __grid_constant__ StripForward params) {
   const ConvForward *p = &params.conv;
-  if (blockIdx.x >= params.strip_blocks)
-    return write_sequence_ends(p, params.head, thread_index(params.strip_blocks));
-  const unsigned warp = blockIdx.x * STRIP_WARPS + warp_in_block();
-  if (warp >= params.plan.warps) return;
-  const Walk walk = open_walk<W>(&p->in.x, &params.plan, warp, 0);
-  Stage<T> *ring = (Stage<T> *)dynamic_shared() + warp_in_block() * DEPTH<T> * INPUTS;
+  if (blockIdx.x < params.state_blocks) return forward_ends<W>(p);
+  const Walk walk = open_walk<W>(&p->in.x, &params.plan, blockIdx.x - params.state_blocks, 0);
+  Stage<T> *ring = (Stage<T> *)dynamic_shared();
   const Lines<T> inputs[] = {open_lines<T>(&p->in.x, params.x_vectors, &walk),
                              open_lines<T>(&p->residual, params.residual_vectors, &walk)};
 #pragma unroll 1
-  for (int stage = 0; stage < DEPTH<T>; stage++)
+  for (int stage = 0; stage < DEPTH; stage++)
     fetch_slot<T, INPUTS>(inputs, &walk, stage, ring + stage * INPUTS);
 
   const Lines<T> y = open_lines<T>(&p->y, params.y_vectors, &walk);
@@ -50,11 +66,11 @@ static __global__ void __launch_bounds__(32 * STRIP_WARPS, W == 4 ? 5 : 3)
   TapScanner scanner = open_scanner(&p->in, walk.first);
   uint32_t scanned = 0;
   for (int stage = 0, at = 0; stage * STAGE < walk.end;
-       stage++, at = at + 1 == DEPTH<T> ? 0 : at + 1) {
+       stage++, at = at + 1 == DEPTH ? 0 : at + 1) {
     Stage<T> *slot = ring + at * INPUTS;
     if (stage % STAGES_PER_SCAN == 0)
       scanned = scan_taps<W>(&p->in, &scanner, walk.batch, walk.first + stage * STAGE);
-    copy_async_wait<DEPTH<T> - 1>();
+    copy_async_wait<DEPTH - 1>();
     __syncwarp();
     // A branch for the whole stage lets its rows overlap.
     if (p->in.silu) {
@@ -66,22 +82,23 @@ static __global__ void __launch_bounds__(32 * STRIP_WARPS, W == 4 ? 5 : 3)
                           ~rows_of_vote(stage, reads_state(&p->in, scanned));
     clear_rows(slot, rows & rows_of_vote(stage, scanned == 0));
     flush_stage(&y, &walk, stage, rows, slot);
-    fetch_slot<T, INPUTS>(inputs, &walk, stage + DEPTH<T>, slot);
+    fetch_slot<T, INPUTS>(inputs, &walk, stage + DEPTH, slot);
   }
 }
 
 template <typename T, int W, int INPUTS>
 static Status launch_strips(const ConvForward *p, const Call *call) {
   StripForward params = {*p};
-  TRY(plan_strips(&p->in.x, W - 1, 16 * call->multiprocessors, 8, &params.plan));
-  params.strip_blocks = (unsigned)ceil_div(params.plan.warps, STRIP_WARPS);
-  params.head = given(&p->in.initial_state) ? (int)p->in.weight.shape[1] - 1 : 0;
+  const Tensor *x = &p->in.x;
+  const int64_t runs = runs_to_fill(x, RESIDENT_WARPS<W> * call->multiprocessors);
+  params.plan = plan_strips(x, W - 1, runs, MOST_STAGES * W / 4);
+  const bool states = given(&p->in.initial_state) || given(&p->final_state);
+  const int64_t state_blocks = states ? ceil_div(conv_sequence_count(&p->in) * x->shape[2], 32) : 0;
+  params.state_blocks = (unsigned)state_blocks;
   params.x_vectors = rows_are_vectors(&p->in.x);
   params.residual_vectors = rows_are_vectors(&p->residual);
   params.y_vectors = rows_are_vectors(&p->y);
-  const int threads = 32 * STRIP_WARPS;
-  const Grid grid = {params.strip_blocks + ceil_div(sequence_end_count(p, params.head), threads),
-                     threads, STRIP_WARPS * DEPTH<T> * INPUTS * (int)sizeof(Stage<T>)};
+  const Grid grid = {state_blocks + params.plan.walks, 32, DEPTH * INPUTS * (int)sizeof(Stage<T>)};
   return launch<conv_fwd_strips<T, W, INPUTS>>(call, grid, params);
 }
 

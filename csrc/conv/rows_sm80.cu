@@ -4,7 +4,6 @@
 // supply their neighbours, so passes are independent and their loads are issued together.
 // Lanes are laid on the 16-byte grid of the output row, so any T keeps vector accesses.
 #include "conv/general.cuh"
-#include "conv/strips.cuh"
 #include "cuda/reduce.cuh"
 
 constexpr int OCTET = 8, PASS = 30 * OCTET, WARPS = 4;
@@ -47,6 +46,11 @@ DEVICE Segment open_segment(const RowParams<Conv> *params, const Tensor *model, 
 template <typename T>
 DEVICE T *segment_origin(const Tensor *tensor, const Segment *s) {
   return (T *)tensor->data + offset_of(tensor, s->batch, s->first, s->channel);
+}
+
+// The shuffle tells the compiler that the whole warp agrees.
+DEVICE unsigned warp_index() {
+  return blockIdx.x * WARPS + __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
 }
 
 DEVICE int octet_start(int pass) { return pass * PASS + lane_index() * OCTET; }
@@ -134,7 +138,7 @@ template <typename T, int W>
 static __global__ void __launch_bounds__(32 * WARPS)
     conv_fwd_rows(const __grid_constant__ RowParams<ConvForward> params) {
   const ConvForward *p = &params.conv;
-  const unsigned warp = blockIdx.x * WARPS + warp_in_block();
+  const unsigned warp = warp_index();
   if (warp >= params.warps) return;
   const Segment s = open_segment<T>(&params, &p->y, warp);
   const RowFilter<W> filter = open_row_filter<W>(&p->in, &s);
@@ -181,7 +185,7 @@ template <typename T, int W>
 static __global__ void __launch_bounds__(32 * WARPS)
     conv_bwd_rows(const __grid_constant__ RowParams<ConvBackward> params) {
   const ConvBackward *p = &params.conv;
-  const unsigned warp = blockIdx.x * WARPS + warp_in_block();
+  const unsigned warp = warp_index();
   if (warp >= params.warps) return;
   const Segment s = open_segment<T>(&params, given(&p->dx) ? &p->dx : &p->in.x, warp);
   const RowFilter<W> filter = open_row_filter<W>(&p->in, &s);
@@ -227,7 +231,7 @@ static Status plan_rows(RowParams<Conv> *params, int group, int most_passes) {
 
 Status conv_fwd_rows_sm80(const ConvForward *p, const Call *call) {
   RowParams<ConvForward> params = {*p};
-  TRY(plan_rows(&params, FORWARD_GROUP, 12));
+  TRY(plan_rows(&params, FORWARD_GROUP, FORWARD_GROUP));
   const Grid grid = {ceil_div(params.warps, WARPS), 32 * WARPS};
   return WITH_FLOAT_TYPE(p->in.x.dtype, p->in.weight.shape[1] <= 4
                                             ? launch<conv_fwd_rows<T, 4>>(call, grid, params)
@@ -236,12 +240,12 @@ Status conv_fwd_rows_sm80(const ConvForward *p, const Call *call) {
 
 Status conv_bwd_rows_sm80(const ConvBackward *p, const Call *call) {
   RowParams<ConvBackward> params = {*p};
-  TRY(plan_rows(&params, BACKWARD_GROUP, 18));
+  TRY(plan_rows(&params, BACKWARD_GROUP, 10));
   const int64_t parts = p->in.x.shape[0] * params.segments;
   TRY(conv_partials_sm80(p, call, parts, &params.partials));
   const Grid grid = {ceil_div(params.warps, WARPS), 32 * WARPS};
   TRY(WITH_FLOAT_TYPE(p->in.x.dtype, p->in.weight.shape[1] <= 4
                                          ? launch<conv_bwd_rows<T, 4>>(call, grid, params)
                                          : launch<conv_bwd_rows<T, 8>>(call, grid, params)));
-  return conv_bwd_finish_sm80(p, call, parts, params.partials);
+  return conv_bwd_sum_sm80(p, call, parts, params.partials);
 }

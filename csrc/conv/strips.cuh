@@ -1,15 +1,15 @@
-// How the channel-last kernels move data. A warp works alone on a strip of 128 channels, four to a
-// lane, and walks a run of tokens in stages of eight. Each tensor that it reads has a ring of
-// stages in shared memory, filled ahead by asynchronous copies. Results overwrite their stage and
-// leave from there, so only the two copy functions know about strides and alignment. A "step"
-// counts tokens from the start of the walk, which is W - 1 before the run.
+// How the channel-last kernels move data. A block is one warp, which takes a strip of 128 channels,
+// four to a lane, and walks a run of tokens in stages of eight. Each tensor that it reads has a
+// ring of stages in shared memory, filled ahead by asynchronous copies. Results overwrite their
+// stage and leave from there, so only the two copy functions know about strides and alignment.
+//
+// A "step" counts tokens from the start of the walk, which is W - 1 before the run.
 #pragma once
 
-#include "conv/general.cuh"
 #include "conv/taps.cuh"
 #include "cuda/ptx/memory.cuh"
 
-constexpr int QUAD = 4, STRIP = 32 * QUAD, STAGE = 8, STRIP_WARPS = 4;
+constexpr int QUAD = 4, STRIP = 32 * QUAD, STAGE = 8;
 constexpr int STAGES_PER_SCAN = 32 / STAGE;
 
 template <typename T>
@@ -23,27 +23,23 @@ struct Stage {
 };
 
 struct StripPlan {
-  unsigned strips, runs_per_row, warps;
+  int64_t walks;
+  unsigned strips, runs_per_row;
   int run;  // tokens
 };
 
-// The slots in a ring.
-template <typename T>
-constexpr int DEPTH = is_f32<T> ? 2 : 3;
+// How many runs of each row fill `warps` warps once.
+static inline int64_t runs_to_fill(const Tensor *x, int64_t warps) {
+  return max64(warps / max64(x->shape[0] * ceil_div(x->shape[2], STRIP), 1), 1);
+}
 
-// Cuts rows into runs so that there are about `warps` in all, within the limits on stages. A walk
-// takes `halo` more steps than its run has tokens.
-static inline Status plan_strips(const Tensor *x, int halo, int64_t warps, int most_stages,
-                                 StripPlan *plan) {
-  const int64_t strips = ceil_div(x->shape[2], STRIP), columns = x->shape[0] * strips;
-  const int64_t tokens = ceil_div(x->shape[1], max64(warps / max64(columns, 1), 1));
-  const int64_t stages =
-      clamp64(ceil_div(tokens + halo, STAGE), ceil_div(2 * halo, STAGE), most_stages);
-  const int64_t run = stages * STAGE - halo, runs = ceil_div(x->shape[1], run);
-  REQUIRE(columns * runs <= INT32_MAX, "x is too large: it needs %lld warps",
-          (long long)(columns * runs));
-  *plan = {(unsigned)strips, (unsigned)runs, (unsigned)(columns * runs), (int)run};
-  return OK;
+// Cuts each row into about `runs` runs, or more if they would exceed `most_stages`. A walk takes
+// `halo` more steps than its run has tokens.
+static inline StripPlan plan_strips(const Tensor *x, int halo, int64_t runs, int most_stages) {
+  const int64_t stages = ceil_div(ceil_div(x->shape[1], runs) + halo, STAGE);
+  const int64_t run = clamp64(stages, ceil_div(2 * halo, STAGE), most_stages) * STAGE - halo;
+  const int64_t strips = ceil_div(x->shape[2], STRIP), runs_per_row = ceil_div(x->shape[1], run);
+  return {x->shape[0] * runs_per_row * strips, (unsigned)strips, (unsigned)runs_per_row, (int)run};
 }
 
 struct Walk {
@@ -54,9 +50,6 @@ struct Walk {
   int begin, end;  // the steps that have a token
   int run_end;     // the step after the run's last token
 };
-
-// The shuffle tells the compiler that the whole warp agrees.
-DEVICE unsigned warp_in_block() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
 template <int W>
 DEVICE Walk open_walk(const Tensor *x, const StripPlan *plan, unsigned warp, int lookahead) {
@@ -136,7 +129,11 @@ DEVICE void fetch_stage(const Lines<T> *lines, const Walk *walk, int stage, Stag
     }
     return;
   }
-#pragma unroll 1
+  // These loads stall the warp, so the next stage is at least brought to L2.
+  const int ahead = STAGE + lane_index() % STAGE, channel = lane_index() / STAGE * 32;
+  if (stage * STAGE + ahead < walk->end && channel < walk->channels)
+    prefetch_l2(from + ahead * stride + channel * lines->tensor->stride[2]);
+#pragma unroll 2
   for (int c = lane_index(); c < walk->channels; c += 32) {
     const T *source = from + c * lines->tensor->stride[2];
     T column[STAGE];

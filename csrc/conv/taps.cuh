@@ -4,15 +4,13 @@
 // A warp works out 32 consecutive tokens at a time, one for each lane.
 #pragma once
 
-#include "conv/element.h"
+#include "conv/general.cuh"
 
 struct TapScanner {
   int64_t next;     // no offset before this one lies ahead
   int64_t end;      // the first token that belongs to no sequence
   uint32_t starts;  // which of the previous 32 tokens begin a sequence
 };
-
-DEVICE int lane_index() { return threadIdx.x % 32; }
 
 DEVICE int64_t offset_or_infinity(const ConvInputs *in, int64_t n) {
   const Tensor *offsets = &in->cu_seqlens;

@@ -164,3 +164,7 @@ def test_one_tensor_as_input_and_residual(device):
 def test_sizes_that_fill_the_gpu(shape, options):
     lengths = [1, 5000, 3, 0, shape[1] - 5004] if shape[0] == 1 else None
     check_convolution("cuda", torch.bfloat16, shape, 4, lengths=lengths, **options)
+
+
+def test_more_rows_than_resident_warps(device):
+    check_convolution(device, torch.float32, (70, 130, 4), 4, initial=True)
