@@ -46,3 +46,10 @@ def test_compiles(single_rank):
 
     inputs = torch.randn(1, 9, 8), torch.randn(8, 4), offsets_of([4, 5], "cpu")
     integration.assert_compiles(convolve, *inputs)
+
+
+def test_no_second_derivative(single_rank):
+    def convolve(x, weight):
+        return thinops.causal_conv1d(x, weight, process_group=single_rank)[0]
+
+    integration.assert_no_second_derivative(convolve, torch.randn(1, 9, 8), torch.randn(8, 4))

@@ -145,3 +145,17 @@ def test_sequence_ids_are_remembered_until_a_tensor_changes(device):
     assert fla_conv.prepare_sequence_ids(cu_seqlens).tolist() == [0, 1, 1]
     cu_seqlens[1] = 2
     assert fla_conv.prepare_sequence_ids(cu_seqlens).tolist() == [0, 0, 1]
+
+
+def test_sequence_ids_refuse_bad_offsets():
+    with pytest.raises(TypeError, match="cu_seqlens must be int32 or int64"):
+        fla_conv.prepare_sequence_ids(torch.tensor([0.0, 2.0]))
+    with pytest.raises(ValueError, match="cu_seqlens must not fall"):
+        fla_conv.prepare_sequence_ids(torch.tensor([0, 2, 1]))
+
+
+@torch.inference_mode()
+def test_decodes_in_inference_mode(layer, device):
+    x = random(2, 5, 8, device=device)
+    _, cache = layer(x[:, :4], output_final_state=True)
+    torch.testing.assert_close(layer(x[:, 4:], cache=cache)[0], layer(x)[0][:, 4:])

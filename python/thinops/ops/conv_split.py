@@ -40,6 +40,8 @@ class _ShareTails(torch.autograd.Function):
     def backward(ctx: Any, dx: Tensor, dtails: Tensor) -> tuple[Tensor, None, None]:
         summed = dtails.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         dist.all_reduce(summed, group=ctx.group)
+        if torch.is_grad_enabled():  # create_graph: dx has a history to keep
+            dx = dx.clone()
         held = min(ctx.count, dx.shape[1])
         end = (dist.get_rank(ctx.group) + 1) * ctx.count
         dx[:, dx.shape[1] - held :] += summed[end - held : end].transpose(0, 1)

@@ -14,6 +14,11 @@ from thinops.nn._conv import masked
 from thinops.ops import conv
 
 
+def _flattened(x: Any, first: int, last: int) -> Any:
+    """Leaves anything that is not a tensor with those dimensions for the operation to refuse."""
+    return x.flatten(first, last) if isinstance(x, Tensor) and x.ndim >= 3 else x
+
+
 def _offsets_with_earlier_ranks(cp_context: Any, length: int) -> Tensor | None:
     """Turns the context's offsets, which are local to equal slices, into ones on the whole axis.
 
@@ -58,8 +63,7 @@ def causal_conv1d(
     assert weight is not None
     shape = x.shape
     if len(shape) > 3:
-        x = x.flatten(2)
-        residual = None if residual is None else residual.flatten(2)
+        x, residual = x.flatten(2), _flattened(residual, 2, -1)
     seq_idx = kwargs.get("seq_idx")
     if seq_idx is not None and cu_seqlens is None and cp_context is None:
         check_tensor("x", x, "B", "T", "D")
@@ -93,11 +97,11 @@ def causal_conv1d_update(
     check_tensor("weight", weight, "D", "W")
     assert weight is not None
     y = conv.causal_conv1d_update(
-        x.flatten(0, -2),
+        _flattened(x, 0, 1),
         cache,
         weight,
         bias,
-        residual=None if residual is None else residual.flatten(0, -2),
+        residual=_flattened(residual, 0, 1),
         activation=activation,
     )
     return y.view(x.shape), cache
@@ -165,6 +169,8 @@ class ShortConvolution(nn.ShortConvolution):
 
 
 def _number_tokens(offsets: Tensor, device: torch.device) -> Tensor:
+    if offsets.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"cu_seqlens must be int32 or int64, got {offsets.dtype}")
     lengths = offsets.cpu().long().diff()
     if (lengths < 0).any():
         raise ValueError(f"cu_seqlens must not fall, got {offsets.tolist()}")
