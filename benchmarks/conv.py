@@ -179,7 +179,8 @@ def call_overhead(bench: Bench, case: Case) -> None:
 
 
 def run(bench: Bench) -> None:
-    fla, dao = bench.optional("fla.modules.convolution"), bench.optional("causal_conv1d")
+    fla = bench.optional("fla.modules.convolution") or bench.optional("fla.modules.causal_conv1d")
+    dao = bench.optional("causal_conv1d")
     sizes = [{"T": 2**t, "D": 2**d} for d in range(8, 13) for t in range(8, 17)]
     for case in bench.cases("packed", gpu=sizes, cpu=[{"T": 512, "D": 256}]):
         packed(bench, case, fla, dao)

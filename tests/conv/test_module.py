@@ -116,7 +116,7 @@ def test_fla_reads_seq_idx(device):
     torch.testing.assert_close(layer(x, seq_idx=ids)[0], y)
 
 
-@pytest.mark.parametrize("shape", [(3, 8), (3, 1, 8), (1, 3, 8)])
+@pytest.mark.parametrize("shape", [(3, 8), (3, 1, 8), (1, 3, 8), (3, 1, 2, 4)])
 def test_fla_update(device, shape):
     x, residual = random(2, *shape, device=device)
     cache, weight = random(3, 8, 4, device=device), random(8, 4, device=device)

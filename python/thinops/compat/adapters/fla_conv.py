@@ -97,14 +97,14 @@ def causal_conv1d_update(
     check_tensor("weight", weight, "D", "W")
     assert weight is not None
     y = conv.causal_conv1d_update(
-        _flattened(x, 0, 1),
+        _flattened(_flattened(x, 2, -1), 0, 1),
         cache,
         weight,
         bias,
-        residual=_flattened(residual, 0, 1),
+        residual=_flattened(_flattened(residual, 2, -1), 0, 1),
         activation=activation,
     )
-    return y.view(x.shape), cache
+    return y.reshape(x.shape), cache
 
 
 class ShortConvolution(nn.ShortConvolution):
@@ -201,12 +201,14 @@ def prepare_sequence_ids(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None = Non
     return ids
 
 
+_CONVOLUTION: dict[str, object] = {
+    "ShortConvolution": ShortConvolution,
+    "causal_conv1d": causal_conv1d,
+    "causal_conv1d_update": causal_conv1d_update,
+}
 SERVES: dict[str, dict[str, object]] = {
     "fla.modules": {"ShortConvolution": ShortConvolution},
-    "fla.modules.convolution": {
-        "ShortConvolution": ShortConvolution,
-        "causal_conv1d": causal_conv1d,
-        "causal_conv1d_update": causal_conv1d_update,
-    },
+    "fla.modules.convolution": _CONVOLUTION,
+    "fla.modules.causal_conv1d": _CONVOLUTION,  # their home from fla 0.6 on
     "fla.ops.utils.index": {"prepare_sequence_ids": prepare_sequence_ids},
 }
