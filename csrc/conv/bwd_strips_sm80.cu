@@ -7,8 +7,8 @@
 
 // Every run writes partial sums, so runs are long. The limit keeps those sums accurate.
 constexpr int MOST_STAGES = 512, DEPTH = 2, MOST_STATE_PARTS = 64;
-template <int W>
-constexpr int RESIDENT_WARPS = W == 4 ? 12 : 8;
+// Two warps for each scheduler keep memory busy; more only add partial sums and scatter the reads.
+constexpr int WARPS_PER_MULTIPROCESSOR = 8;
 
 struct StripBackward {
   ConvBackward conv;
@@ -78,7 +78,7 @@ DEVICE void write_partials(const StripBackward *params, const Walk *walk,
 }
 
 template <typename T, int W>
-static __global__ void __launch_bounds__(32, RESIDENT_WARPS<W>)
+static __global__ void __launch_bounds__(32, W == 4 ? 12 : 8)
     conv_bwd_strips(const __grid_constant__ StripBackward params) {
   const ConvBackward *p = &params.conv;
   const Walk walk = open_walk<W>(&p->in.x, &params.plan, blockIdx.x, W - 1);
@@ -123,20 +123,22 @@ static __global__ void __launch_bounds__(32, RESIDENT_WARPS<W>)
   if (params.partials) write_partials(&params, &walk, &sums);
 }
 
-// Long runs must all be resident at once, or the last few would have the GPU to themselves. Where
-// that cannot be, shorter ones come in enough waves to hide the last.
-static StripPlan plan_backward(const Tensor *x, int halo, int64_t resident) {
+// Long runs must fill the GPU exactly once: a few more would have it to themselves at the end.
+// Where the rows do not divide that way, shorter runs come in enough waves to hide the last.
+static StripPlan plan_backward(const Tensor *x, int halo, int64_t warps) {
   constexpr int WAVES = 8, FEWEST_TOKENS = 64;
-  const StripPlan plan = plan_strips(x, halo, runs_to_fill(x, resident), MOST_STAGES);
-  if (plan.walks <= resident) return plan;
-  const int64_t most_runs = max64(x->shape[1] / FEWEST_TOKENS, 1);
-  return plan_strips(x, halo, min64(runs_to_fill(x, WAVES * resident), most_runs), MOST_STAGES);
+  const int64_t runs = runs_to_fill(x, warps);
+  const StripPlan plan = plan_strips(x, halo, runs, MOST_STAGES);
+  if (plan.walks <= warps && plan.walks >= warps * 7 / 8) return plan;
+  const int64_t many = min64(runs_to_fill(x, WAVES * warps), x->shape[1] / FEWEST_TOKENS);
+  return plan_strips(x, halo, max64(runs, many), MOST_STAGES);
 }
 
 template <typename T, int W>
 static Status launch_strips(const ConvBackward *p, const Call *call) {
   StripBackward params = {*p};
-  params.plan = plan_backward(&p->in.x, 2 * (W - 1), RESIDENT_WARPS<W> * call->multiprocessors);
+  params.plan =
+      plan_backward(&p->in.x, 2 * (W - 1), WARPS_PER_MULTIPROCESSOR * call->multiprocessors);
   params.x_vectors = rows_are_vectors(&p->in.x);
   params.dy_vectors = rows_are_vectors(&p->dy);
   params.dx_vectors = rows_are_vectors(&p->dx);

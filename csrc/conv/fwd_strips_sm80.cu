@@ -4,8 +4,10 @@
 #include "conv/head.cuh"
 #include "conv/strips.cuh"
 
+constexpr int DEPTH = 3;
 // Short runs keep the blocks in flight close together in memory, which repays their halos.
-constexpr int MOST_STAGES = 4, DEPTH = 3;
+template <int W>
+constexpr int MOST_STAGES = W == 4 ? 4 : 12;
 template <int W>
 constexpr int RESIDENT_WARPS = W == 4 ? 20 : 12;
 
@@ -91,7 +93,7 @@ static Status launch_strips(const ConvForward *p, const Call *call) {
   StripForward params = {*p};
   const Tensor *x = &p->in.x;
   const int64_t runs = runs_to_fill(x, RESIDENT_WARPS<W> * call->multiprocessors);
-  params.plan = plan_strips(x, W - 1, runs, MOST_STAGES * W / 4);
+  params.plan = plan_strips(x, W - 1, runs, MOST_STAGES<W>);
   const bool states = given(&p->in.initial_state) || given(&p->final_state);
   const int64_t state_blocks = states ? ceil_div(conv_sequence_count(&p->in) * x->shape[2], 32) : 0;
   params.state_blocks = (unsigned)state_blocks;
