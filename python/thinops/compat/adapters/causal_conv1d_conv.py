@@ -25,8 +25,9 @@ def causal_conv1d_fn(
     if time_contiguous and x.stride(2) != 1:
         x = x.contiguous()
     inputs = x.transpose(1, 2), weight, bias, initial_states, None, seq_idx, weight.shape[1] - 1
-    outputs: tuple[Tensor, Tensor]
-    outputs = conv.forward_op(*inputs, silu, None, bool(return_final_states), time_contiguous)
+    outputs: tuple[Tensor, Tensor] = conv.forward_op(
+        *inputs, silu, None, bool(return_final_states), time_contiguous
+    )
     y, states = outputs
     if not return_final_states:
         return y.transpose(1, 2)
