@@ -105,7 +105,7 @@ def linear_peers(
     if liger:
         function = liger.LigerFusedLinearCrossEntropyFunction
         peers["Liger"] = lambda: function.apply(x, weight, target, bias)[0]
-    if cut:  # its releases on PyPI take no bias
+    if cut:  # 25.1 takes no bias, so it runs only in the case that has none
         extra = {} if bias is None else {"bias": bias}
         peers["cut-cross-entropy"] = lambda: cut.linear_cross_entropy(x, weight, target, **extra)
     return peers

@@ -5,6 +5,7 @@
 #define PIECE 1024
 #define BUFFER_FLOATS (INT64_C(2) * PIECE)
 #define WORK_PER_LOGIT 16
+#define ROWS_PER_SUM 64
 
 typedef struct {
   int64_t row, column, count;
@@ -127,7 +128,7 @@ VECTORISED static void differentiate(const Loss *p, const RowGradient *g, Piece 
 static void gradient_rows(const void *context, int64_t begin, int64_t end, float *buffer) {
   const Loss *p = context;
   for (int64_t row = begin; row < end; row++) {
-    const RowGradient g = row_gradient(p, row, *statistics_of(p, row));
+    const RowGradient g = row_gradient(p, row);
     for (int64_t column = 0; column < p->logits.shape[1]; column += PIECE) {
       const Piece at = piece_at(&p->logits, row, column);
       if (g.ignored) {
@@ -147,8 +148,26 @@ static void scale_rows(const void *context, int64_t begin, int64_t end, float *b
     for (int64_t column = 0; column < p->x.shape[1]; column += PIECE) {
       const Piece at = piece_at(&p->x, row, column);
       load_piece(&p->x, at, buffer);
-      multiply(buffer, at.count, per_row(&p->factor, row));
+      multiply(buffer, at.count, per_row_or_one(&p->factor, row));
       store_piece(&p->out, at, buffer);
+    }
+  }
+}
+
+// Rows are summed in groups first, which keeps the rounding errors of a long sum small.
+VECTORISED static void sum_pieces(const void *context, int64_t begin, int64_t end, float *buffer) {
+  const ScaleRows *p = context;
+  const int64_t rows = p->x.shape[0];
+  float *sums = buffer + PIECE;
+  for (int64_t piece = begin; piece < end; piece++) {
+    Piece at = piece_at(&p->x, 0, piece * PIECE);
+    for (int64_t group = 0; group < rows; group += ROWS_PER_SUM) {
+      fill_floats(sums, at.count, 0);
+      for (at.row = group; at.row < min64(group + ROWS_PER_SUM, rows); at.row++) {
+        load_piece(&p->x, at, buffer);
+        add_scaled(sums, per_row_or_one(&p->factor, at.row), buffer, at.count);
+      }
+      add_scaled((float *)p->out.data + at.column, 1, sums, at.count);
     }
   }
 }
@@ -164,6 +183,11 @@ Status loss_gradient_cpu(const Loss *p) { return over_rows(p, gradient_rows); }
 
 Status loss_scale_rows_cpu(const ScaleRows *p) {
   return parallel_for(p->x.shape[0], p->x.shape[1], PIECE, scale_rows, p);
+}
+
+Status loss_sum_rows_cpu(const ScaleRows *p) {
+  const int64_t *shape = p->x.shape;
+  return parallel_for(ceil_div(shape[1], PIECE), shape[0] * PIECE, BUFFER_FLOATS, sum_pieces, p);
 }
 
 Status loss_merge_cpu(const Loss *p) {

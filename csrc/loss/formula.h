@@ -27,6 +27,8 @@ DEVICE float per_row(const Tensor *t, int64_t row) {
   return ((const float *)t->data)[row * t->stride[0]];
 }
 
+DEVICE float per_row_or_one(const Tensor *t, int64_t row) { return given(t) ? per_row(t, row) : 1; }
+
 DEVICE int64_t target_of(const Loss *p, int64_t row) {
   return load_index(&p->target, row * p->target.stride[0]);
 }
@@ -109,7 +111,7 @@ DEVICE Totals row_totals(const Loss *p, int64_t row) {
   const float log_sum = logf(s.sum), lse = s.max + log_sum;
   totals.loss = (1 - f->smoothing) * weight * ((s.max - s.target) + log_sum);
   if (f->smoothing != 0) {
-    totals.loss += f->smoothing * (s.weights * lse - s.weighted) / (float)p->classes;
+    totals.loss += f->smoothing_per_class * (s.weights * lse - s.weighted);
   }
   if (f->lse_square_scale != 0) totals.z_loss = weight * f->lse_square_scale * lse * lse;
   totals.loss += totals.z_loss;
@@ -147,24 +149,36 @@ typedef struct {
   bool ignored;     // only the last term remains, and the logits need not be read
 } RowGradient;
 
-DEVICE RowGradient row_gradient(const Loss *p, int64_t row, RowStatistics s) {
+// The part that needs no statistics. `softmax` and `pull` are left as factors for what follows.
+DEVICE RowGradient begin_gradient(const Loss *p, int64_t row) {
   const Formula *f = &p->formula;
   const float *factors = (const float *)p->factors.data;
-  const float incoming = given(&p->incoming) ? per_row(&p->incoming, row) : 1;
+  const float incoming = per_row_or_one(&p->incoming, row);
   const int64_t target = target_of(p, row);
-  RowGradient g = {s.max, 0, 0, 0, 0, column_of(p, target), -1, target == p->ignore_index};
-  if (f->l2warp != 0) {
+  RowGradient g = {0, 0, 0, 0, incoming * factors[1], -1, -1, target == p->ignore_index};
+  const float outer = incoming * factors[0] * f->scale;
+  if (g.ignored) return g;
+  const float weighted = outer * target_weight(p, target);
+  g.target = column_of(p, target);
+  g.hit = weighted * (1 - f->smoothing);
+  g.smooth = outer * f->smoothing_per_class;
+  g.softmax = weighted * 2 * f->lse_square_scale;
+  return g;
+}
+
+DEVICE RowGradient finish_gradient(const Loss *p, RowGradient g, RowStatistics s) {
+  if (p->formula.l2warp != 0) {
     g.top = column_of(p, s.top_class);
-    g.pull = incoming * factors[1] * s.top;
+    g.pull *= s.top;
   }
   if (g.ignored) return g;
-
-  const float outer = incoming * factors[0] * f->scale;
-  const float weighted = outer * target_weight(p, target);
-  g.hit = weighted * (1 - f->smoothing);
-  g.smooth = outer * f->smoothing / (float)p->classes;
   float mass = g.hit + g.smooth * s.weights;
-  if (f->lse_square_scale != 0) mass += weighted * 2 * f->lse_square_scale * (s.max + logf(s.sum));
+  if (p->formula.lse_square_scale != 0) mass += g.softmax * (s.max + logf(s.sum));
   g.softmax = mass / s.sum;
+  g.max = s.max;
   return g;
+}
+
+DEVICE RowGradient row_gradient(const Loss *p, int64_t row) {
+  return finish_gradient(p, begin_gradient(p, row), *statistics_of(p, row));
 }

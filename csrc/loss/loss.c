@@ -23,12 +23,14 @@ static Status set_formula(Loss *p) {
   const float cap = (float)p->logit_softcapping;
   REQUIRE(p->logit_softcapping == 0 || (cap > 0 && isnormal(cap)),
           "logit_softcapping must be positive and finite in float32, got %g", p->logit_softcapping);
-  p->formula = (Formula){.smoothing = (float)p->label_smoothing,
-                         .scale = (float)p->logit_scale,
-                         .cap = cap,
-                         .inverse_cap = cap == 0 ? 0 : 1 / cap,
-                         .lse_square_scale = (float)p->lse_square_scale,
-                         .l2warp = (float)p->l2warp};
+  p->formula =
+      (Formula){.smoothing = (float)p->label_smoothing,
+                .smoothing_per_class = (float)(p->label_smoothing / (double)max64(p->classes, 1)),
+                .scale = (float)p->logit_scale,
+                .cap = cap,
+                .inverse_cap = cap == 0 ? 0 : 1 / cap,
+                .lse_square_scale = (float)p->lse_square_scale,
+                .l2warp = (float)p->l2warp};
   return OK;
 }
 
@@ -89,6 +91,8 @@ static Status check_gradient(Loss *p) {
   TRY(check_rows(p));
   TRY(check_like(&p->dlogits, &p->logits));
   TRY(check_writable(&p->dlogits));
+  TRY(check_dense_floats(&p->column_sums));
+  TRY(CHECK_SHAPE(&p->column_sums, "[V]", p->logits.shape[1]));
   TRY(check_scalar_or_per_row(&p->incoming, p->target.shape[0]));
   return check_factors(p);
 }
@@ -102,21 +106,32 @@ static Status check_totals(Loss *p) {
 Status loss_scan(Loss *p, const Call *call) {
   TRY(check_rows(p));
   TRY(check_values(call, &p->target, inspect_targets, p));
-  return ON_PATH(loss_scan, p, call);
+  TRY(ON_PATH(loss_scan, p, call));
+  return given(&p->loss) ? loss_reduce(p, call) : OK;
+}
+
+static Status write_gradient(const Loss *p, const Call *call) {
+  TRY(ON_PATH(loss_gradient, p, call));
+  const ScaleRows sum = {.out = p->column_sums, .x = p->dlogits};
+  return given(&p->column_sums) ? ON_PATH(loss_sum_rows, &sum, call) : OK;
 }
 
 Status loss_gradient(Loss *p, const Call *call) {
   TRY(check_gradient(p));
-  return ON_PATH(loss_gradient, p, call);
+  return write_gradient(p, call);
 }
 
 Status loss_scan_gradient(Loss *p, const Call *call) {
   p->dlogits = p->logits;
   TRY(check_gradient(p));
   TRY(check_values(call, &p->target, inspect_targets, p));
-  if (call->path != PATH_CPU) return ON_CUDA(loss_scan_gradient_cuda(p, call));
-  TRY(loss_scan_cpu(p));
-  return loss_gradient_cpu(p);
+#ifdef THINOPS_SM90
+  if (call->path == PATH_SM90 && loss_scan_gradient_sm90_takes(p)) {
+    return loss_scan_gradient_sm90(p, call);
+  }
+#endif
+  TRY(ON_PATH(loss_scan, p, call));
+  return write_gradient(p, call);
 }
 
 static Status inspect_shards(const Tensor *shards, const void *context) {
@@ -157,12 +172,23 @@ Status loss_factors(Loss *p, const Call *call) {
   return ON_PATH(loss_totals, p, call);
 }
 
-Status loss_scale_rows(ScaleRows *p, const Call *call) {
+static Status check_scaled_rows(const ScaleRows *p) {
   TRY(check_dtype(&p->x, FLOAT_DTYPES));
   TRY(CHECK_SHAPE(&p->x, "[N, D]", ANY_SIZE, ANY_SIZE));
+  return check_scalar_or_per_row(&p->factor, p->x.shape[0]);
+}
+
+Status loss_scale_rows(ScaleRows *p, const Call *call) {
+  TRY(check_scaled_rows(p));
   TRY(check_dtype(&p->out, FLOAT_DTYPES));
   TRY(CHECK_SHAPE(&p->out, "[N, D]", p->x.shape[0], p->x.shape[1]));
   TRY(check_writable(&p->out));
-  TRY(check_scalar_or_per_row(&p->factor, p->x.shape[0]));
   return ON_PATH(loss_scale_rows, p, call);
+}
+
+Status loss_sum_rows(ScaleRows *p, const Call *call) {
+  TRY(check_scaled_rows(p));
+  TRY(check_dense_floats(&p->out));
+  TRY(CHECK_SHAPE(&p->out, "[D]", p->x.shape[1]));
+  return ON_PATH(loss_sum_rows, p, call);
 }

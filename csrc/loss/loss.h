@@ -31,12 +31,13 @@ typedef struct {
 
 // The options in the precision of the kernels. A cap of 0 is off.
 typedef struct {
-  float smoothing, scale, cap, inverse_cap, lse_square_scale, l2warp;
+  float smoothing, smoothing_per_class, scale, cap, inverse_cap, lse_square_scale, l2warp;
 } Formula;
 
 // Each step reads the options and the few tensors that its declaration names.
 typedef struct {
   Tensor logits, dlogits;  // [N, V]; they may be the same tensor
+  Tensor column_sums;      // fp32 [V], to which the rows of dlogits are added
   Tensor statistics;       // [N, STATISTICS_FLOATS]
   Tensor shards;           // [ranks, N, STATISTICS_FLOATS]
   Tensor loss, z_loss;     // fp32 [] or, for a loss per row, [N]
@@ -53,22 +54,29 @@ typedef struct {
   Formula formula;  // set by the checks
 } Loss;
 
-Status loss_scan(Loss *p, const Call *call);     // logits -> statistics
-Status loss_merge(Loss *p, const Call *call);    // shards -> statistics
-Status loss_reduce(Loss *p, const Call *call);   // statistics, divisor -> loss, z_loss
-Status loss_factors(Loss *p, const Call *call);  // divisor -> factors
-Status loss_gradient(Loss *p,
-                     const Call *call);  // logits, statistics, incoming, factors -> dlogits
-// loss_scan and loss_gradient in one visit to each row. The gradient overwrites the logits.
+// logits -> statistics, followed by loss_reduce if `loss` is given
+Status loss_scan(Loss *p, const Call *call);
+// shards -> statistics
+Status loss_merge(Loss *p, const Call *call);
+// statistics, divisor -> loss, z_loss
+Status loss_reduce(Loss *p, const Call *call);
+// divisor -> factors
+Status loss_factors(Loss *p, const Call *call);
+// logits, statistics, incoming, factors -> dlogits, column_sums
+Status loss_gradient(Loss *p, const Call *call);
+// loss_scan, then loss_gradient in place; in one visit to each row where a kernel can do that
 Status loss_scan_gradient(Loss *p, const Call *call);
 
-// out = factor * x for [N, D] tensors of any floating dtypes, rounded once.
 typedef struct {
-  Tensor out, x;
-  Tensor factor;  // fp32 [] or [N]
+  Tensor out;
+  Tensor x;       // [N, D]
+  Tensor factor;  // fp32 [] or [N]; 1 if absent
 } ScaleRows;
 
+// out = factor * x, in any floating dtypes and rounded once
 Status loss_scale_rows(ScaleRows *p, const Call *call);
+// out, fp32 [D], += the sum of the rows of factor * x
+Status loss_sum_rows(ScaleRows *p, const Call *call);
 
 // The kernels. *_totals serves loss_reduce and loss_factors, by the tensors that are given.
 Status loss_scan_cpu(const Loss *p);
@@ -76,12 +84,16 @@ Status loss_merge_cpu(const Loss *p);
 Status loss_totals_cpu(const Loss *p);
 Status loss_gradient_cpu(const Loss *p);
 Status loss_scale_rows_cpu(const ScaleRows *p);
+Status loss_sum_rows_cpu(const ScaleRows *p);
 
 Status loss_scan_cuda(const Loss *p, const Call *call);
 Status loss_merge_cuda(const Loss *p, const Call *call);
 Status loss_totals_cuda(const Loss *p, const Call *call);
 Status loss_gradient_cuda(const Loss *p, const Call *call);
-Status loss_scan_gradient_cuda(const Loss *p, const Call *call);
 Status loss_scale_rows_cuda(const ScaleRows *p, const Call *call);
+Status loss_sum_rows_cuda(const ScaleRows *p, const Call *call);
+
+bool loss_scan_gradient_sm90_takes(const Loss *p);
+Status loss_scan_gradient_sm90(const Loss *p, const Call *call);
 
 END_C

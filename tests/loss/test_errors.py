@@ -72,6 +72,7 @@ def test_bad_options(kind, changes, error, message):
         ("linear", {"bias": torch.zeros(1)}, ValueError, r"bias must have shape \[V\]"),
         ("linear", {"memory_budget": 0}, ValueError, "memory_budget must be at least 1"),
         ("linear", {"memory_budget": "1GB"}, TypeError, "memory_budget must be an int"),
+        ("linear", {"skip_ignored": True, "ignore_index": None}, TypeError, "ignore_index must be"),
         ("linear", {"skip_ignored": True, "l2warp": 0.1}, ValueError, "needs l2warp=0"),
     ],
 )
@@ -120,6 +121,7 @@ def test_unchecked_target_outside_the_vocabulary_gives_nan(kind, path, device, b
         ("statistics", torch.zeros(8, 4).T),
         ("incoming", torch.zeros(3)),
         ("factors", torch.zeros(1)),
+        ("column_sums", torch.zeros(9)),
         ("dlogits", torch.zeros(4, 9)),
         ("dlogits", torch.zeros(10).expand(4, 10)),
     ],
@@ -128,9 +130,10 @@ def test_binding_checks_its_buffers(name, value):
     logits = torch.zeros(4, 10)
     buffers = {
         "statistics": torch.ones(4, 8),
+        "dlogits": torch.empty_like(logits),
         "incoming": torch.ones(4),
         "factors": torch.ones(2),
-        "dlogits": torch.empty_like(logits),
+        "column_sums": torch.zeros(10),
     } | {name: value}
     options = (torch.zeros(4).long(), None, 0, 10, -100, 0.0, 1.0, 0.0, 0.0, 0.0)
     with pytest.raises(ValueError, match=name):

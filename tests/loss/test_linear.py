@@ -23,11 +23,36 @@ def test_options(device, dtype, budget, name):
     compare_linear(inputs, OPTIONS[name], memory_budget=budget(inputs[2]))
 
 
-# Past 115000 halves, a row no longer fits in shared memory.
-@pytest.mark.parametrize("classes", [2, 8, 50257, 120000, 262144])
+# Hopper's kernel takes 8192 to 262144 classes, and also forms dbias up to 131072.
+@pytest.mark.parametrize("classes", [2, 8, 8192, 50257, 131072, 131073, 262144, 262145])
 def test_vocabulary_sizes(device, dtype, classes):
     inputs = head((3,), classes, 8, dtype, device)
     compare_linear(inputs, {"reduction": "sum"}, memory_budget=budget_for(2, inputs[2]))
+
+
+@pytest.mark.parametrize("name", [*OPTIONS, "all_on_hopper"])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_options_on_long_rows(device, name, has_bias):
+    """Enough rows that each cluster goes round its ring of them, on the hardware too."""
+    rows = 2000 if device.type == "cuda" else 17
+    x, target, weight, bias = head((rows,), 8203, 8, torch.float16, device)
+    options = dict(OPTIONS.get(name, OPTIONS["all_none"]))
+    if name == "all_on_hopper":
+        del options["logit_softcapping"], options["class_weight"]
+    if name != "l2warp":
+        options.pop("l2warp", None)
+    compare_linear((x, target, weight, bias if has_bias else None), options)
+
+
+def test_long_rows_with_masked_classes_and_spoilt_rows(device):
+    x, target, weight, bias = head((9,), 9000, 8, torch.bfloat16, device)
+    bias[1:8000] = -torch.inf
+    target[:] = torch.tensor([0, 8999, -100] * 3)
+    compare_linear((x, target, weight, bias), {"reduction": "none"})
+    x[1:3] = torch.nan
+    loss = thinops.linear_cross_entropy(x.requires_grad_(), target, weight, reduction="none")
+    loss.sum().backward()
+    assert loss.isnan().tolist() == x.grad.isnan().any(1).tolist() == [i == 1 for i in range(9)]
 
 
 @given(
@@ -60,9 +85,10 @@ def test_option_combinations(
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_chunks_of_whole_tiles(device, reduction):
-    inputs = head((700,), 24, 16, torch.bfloat16, device)
-    compare_linear(inputs, {"reduction": reduction}, memory_budget=budget_for(300, inputs[2]))
+@pytest.mark.parametrize("chunk", [300, 1100])
+def test_many_rows(device, reduction, chunk):
+    inputs = head((1100,), 24, 16, torch.bfloat16, device)
+    compare_linear(inputs, {"reduction": reduction}, memory_budget=budget_for(chunk, inputs[2]))
 
 
 @pytest.mark.large

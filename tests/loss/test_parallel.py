@@ -85,7 +85,7 @@ def run_rank(rank, store, device):
     dist.destroy_process_group()
 
 
-@pytest.mark.large
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_two_ranks(place, tmp_path, monkeypatch, request):
     monkeypatch.syspath_prepend(request.config.rootpath)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -14,6 +14,7 @@ from thinops._extension import C
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 ProcessGroup: TypeAlias = "dist.ProcessGroup"
+Losses: TypeAlias = tuple[Tensor, Tensor | None]  # the loss and the z-loss
 
 # Each registered op ends with these arguments, a "criterion": three tensors, then the options.
 CRITERION = (
@@ -32,25 +33,31 @@ def check_reduction(reduction: object) -> None:
 
 
 def check_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, (int, torch.SymInt)):
+    if not isinstance(value, (Integral, torch.SymInt)):
         raise TypeError(f"{name} must be an int, got {value!r}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
+def check_ignore_index(ignore_index: object) -> None:
+    """For the callers that use it before the C code has checked it."""
+    check_count("ignore_index", ignore_index, -(2**63))
+
+
 def flat_target(target: Tensor, name: str, rows: Tensor, shift: int, ignore_index: int) -> Tensor:
     """The target of each row of `rows`, which is [..., width]."""
     check_tensor("target", target)
-    if rows.ndim == 0:
+    shape = rows.shape
+    if not shape:
         raise ValueError(f"{name} must have at least one dimension, got none")
-    if target.shape != rows.shape[:-1]:
+    if target.shape != shape[:-1]:
         raise ValueError(
             f"target must have the shape of {name} without its last dimension, "
-            f"{tuple(rows.shape[:-1])}, got {tuple(target.shape)}"
+            f"{tuple(shape[:-1])}, got {tuple(target.shape)}"
         )
     if shift != 0:
         check_count("shift", shift, 0)
-        check_count("ignore_index", ignore_index, -(2**63))
+        check_ignore_index(ignore_index)
         if target.ndim == 0:
             raise ValueError("shift needs a target with a dimension of positions, got a scalar")
         later = target[..., shift:]
@@ -105,16 +112,13 @@ def pack(
     reduction: str,
     group: "ProcessGroup | None",
     ignore_index: int,
-    smoothing: float,
-    scale: float,
-    cap: float | None,
-    lse_square_scale: float,
-    l2warp: float,
+    formula: tuple[Any, ...],
 ) -> tuple[Any, ...]:
     """The public options as the values of CRITERION. The C code checks their ranges."""
     check_reduction(reduction)
     if class_weight is not None:
         _check_constant("class_weight", class_weight)
+    smoothing, scale, cap, lse_square_scale, l2warp = formula
     numbers = (smoothing, scale, 0.0 if cap is None else cap, lse_square_scale, l2warp)
     for number in numbers:
         if type(number) is not float:
@@ -144,11 +148,11 @@ def restore(ctx: Any, saved: Sequence[Any]) -> tuple[Sequence[Any], tuple[Any, .
 
 
 def new_statistics(rows: Tensor) -> Tensor:
-    return rows.new_empty((rows.shape[0], STATISTICS_FLOATS), dtype=torch.float32)
+    return rows.new_empty(rows.shape[0], STATISTICS_FLOATS, dtype=torch.float32)
 
 
-def new_losses(rows: Tensor, reduction: str, with_z_loss: bool) -> tuple[Tensor, Tensor | None]:
-    loss = rows.new_empty(rows.shape[:1] if reduction == "none" else (), dtype=torch.float32)
+def new_losses(statistics: Tensor, reduction: str, with_z_loss: bool) -> Losses:
+    loss = statistics.new_empty(size=statistics.shape[:1] if reduction == "none" else ())
     return loss, torch.empty_like(loss) if with_z_loss else None
 
 
@@ -159,62 +163,50 @@ def shaped(loss: Tensor, target: Tensor) -> Tensor:
 class Criterion:
     """The kernels for one criterion, on a rank that holds `width` classes.
 
-    The methods that take logits take any run of the rows, with the targets of that run.
+    The methods that take a target work on any run of the rows.
     """
 
-    def __init__(
-        self,
-        width: int,
-        target: Tensor,
-        class_weight: Tensor | None,
-        divisor: Tensor | None,
-        reduction: str,
-        group: str | None,
-        *formula: float,
-    ) -> None:
-        self.target, self.class_weight, self.divisor = target, class_weight, divisor
-        self.reduction = reduction
+    def __init__(self, width: int, arguments: Sequence[Any], empty_mean_is_zero: bool = False):
+        self.target, self.class_weight, divisor, self.reduction, group, *formula = arguments
         self.logit_scale = formula[2]
         self.group = find_group(group)
         rank, ranks = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
-        self._options = (class_weight, rank * width, ranks * width, *formula)
+        self._reduction = (divisor, self.reduction == "mean", empty_mean_is_zero)
+        self._options = (self.class_weight, rank * width, ranks * width, *formula)
 
     def scan(self, logits: Tensor, target: Tensor, statistics: Tensor) -> None:
-        C.loss_scan(logits, statistics, target, *self._options)
+        C.loss_scan(logits, statistics, None, None, *self._reduction, target, *self._options)
         if self.group is not None:
             shards = statistics.new_empty((self.group.size(), *statistics.shape))
             dist.all_gather_into_tensor(shards.flatten(0, 1), statistics, self.group)
             C.loss_merge(shards, statistics)
 
-    def reduce(
-        self, statistics: Tensor, with_z_loss: bool, *, empty_mean_is_zero: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        loss, z_loss = new_losses(statistics, self.reduction, with_z_loss)
-        reduction = (self.divisor, self.reduction == "mean", empty_mean_is_zero)
-        C.loss_reduce(statistics, loss, z_loss, *reduction, self.target, *self._options)
-        return loss, z_loss
+    def reduce(self, statistics: Tensor, losses: Losses) -> None:
+        C.loss_reduce(statistics, *losses, *self._reduction, self.target, *self._options)
+
+    def scan_reduce(self, logits: Tensor, statistics: Tensor, losses: Losses) -> None:
+        if self.group is None:
+            C.loss_scan(logits, statistics, *losses, *self._reduction, self.target, *self._options)
+        else:
+            self.scan(logits, self.target, statistics)
+            self.reduce(statistics, losses)
 
     def factors(self, like: Tensor) -> Tensor:
         """What the reduction multiplies each row's loss, and its l2warp term, by."""
         factors = like.new_empty(2, dtype=torch.float32)
-        C.loss_factors(factors, self.divisor, self.reduction == "mean", self.target, *self._options)
+        C.loss_factors(factors, *self._reduction, self.target, *self._options)
         return factors
 
     def gradient(self, logits: Tensor, statistics: Tensor, incoming: Tensor, out: Tensor) -> None:
-        factors = self.factors(logits)
-        C.loss_gradient(logits, statistics, incoming, factors, out, self.target, *self._options)
+        gradient = (incoming, self.factors(logits), None)
+        C.loss_gradient(logits, statistics, out, *gradient, self.target, *self._options)
 
     def scan_gradient(
-        self,
-        logits: Tensor,
-        target: Tensor,
-        statistics: Tensor,
-        incoming: Tensor | None,
-        factors: Tensor,
+        self, logits: Tensor, target: Tensor, statistics: Tensor, *gradient: Tensor | None
     ) -> None:
-        """Scans the logits and overwrites them with their gradient."""
+        """Scans the logits and overwrites them, given the incoming gradient, factors and sums."""
         if self.group is None:
-            C.loss_scan_gradient(logits, statistics, incoming, factors, target, *self._options)
+            C.loss_scan_gradient(logits, statistics, *gradient, target, *self._options)
         else:
             self.scan(logits, target, statistics)
-            C.loss_gradient(logits, statistics, incoming, factors, logits, target, *self._options)
+            C.loss_gradient(logits, statistics, logits, *gradient, target, *self._options)

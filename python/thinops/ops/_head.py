@@ -46,9 +46,16 @@ def _chunk_rows(rows: int, limit: int) -> int:
     return -(-tiles // chunks) * tile
 
 
+def _chunk(tensors: Sequence[Any], start: int, size: int) -> Sequence[Any]:
+    if size == tensors[0].shape[0]:
+        return tensors
+    return [None if t is None else t[start : start + size] for t in tensors]
+
+
 def _new_logits(rows: int, weight: Tensor) -> Tensor:
     classes = weight.shape[0]
-    return weight.new_empty_strided((rows, classes), (max(_pitch(classes), 1), 1))
+    padded = weight.new_empty(rows, _pitch(classes))
+    return padded if classes % _ALIGNED == 0 else padded[:, :classes]
 
 
 def _product(out: Tensor, a: Tensor, b: Tensor, *, add: bool = False) -> None:
@@ -64,8 +71,39 @@ def _product(out: Tensor, a: Tensor, b: Tensor, *, add: bool = False) -> None:
             out.addmm_(left.float(), right.float())
 
 
-def _column_sums(out: Tensor, dlogits: Tensor, weights: Tensor, *, add: bool = False) -> None:
-    _product(out.unsqueeze(0), weights.unsqueeze(0), dlogits, add=add)
+def _whole_vectors(weight: Tensor) -> int:
+    """Where to split the classes, or 0. A product over all 50257 is six times slower."""
+    classes = weight.shape[0]
+    return classes - classes % _ALIGNED if classes % _ALIGNED else 0
+
+
+def _form_logits(logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if split := _whole_vectors(weight):
+        for part in (slice(split), slice(split, None)):
+            _form_logits(logits[:, part], x, weight[part], None if bias is None else bias[part])
+    elif bias is None:
+        torch.mm(x, weight.T, out=logits)
+    elif logits.is_contiguous():
+        torch.addmm(bias, x, weight.T, out=logits)
+    else:  # torch cannot fuse the bias here, and spreads it over padded rows far more slowly
+        C.loss_scale_rows(bias.expand_as(logits), None, logits)
+        _product(logits, x, weight.T, add=True)
+
+
+def _form_dx(dx: Tensor, dlogits: Tensor, weight: Tensor) -> None:
+    if split := _whole_vectors(weight):
+        _product(dx, dlogits[:, :split], weight[:split])
+        _product(dx, dlogits[:, split:], weight[split:], add=True)
+    else:
+        _product(dx, dlogits, weight)
+
+
+def _form_dweight(dweight: Tensor, dlogits: Tensor, x: Tensor, *, add: bool = False) -> None:
+    if split := _whole_vectors(dweight):
+        for part in (slice(split), slice(split, None)):
+            _product(dweight[part], dlogits[:, part].T, x, add=add)
+    else:
+        _product(dweight, dlogits.T, x, add=add)
 
 
 def _sum_over_ranks(dx: Tensor | None, group: "ProcessGroup | None") -> None:
@@ -84,13 +122,20 @@ def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def _fp16_peak(criterion: Criterion, factors: Tensor, incoming: Tensor | None) -> Tensor:
-    """About the largest magnitude that the gradient of the logits can have."""
+def _factors(criterion: Criterion, x: Tensor, incoming: Tensor | None) -> Outputs:
+    """The reduction's factors, and what they were divided by.
+
+    A mean's gradients would vanish in fp16, so there they are formed at a safe scale instead.
+    """
+    factors = criterion.factors(x)
+    if x.dtype != torch.float16:
+        return factors, None
     peak = factors[0].abs() * max(abs(criterion.logit_scale), 1.0)
-    for x in (criterion.class_weight, incoming):
-        if x is not None and x.numel():
-            peak = peak * x.abs().max().float()
-    return peak.clamp(min=1e-30)
+    for t in (criterion.class_weight, incoming):
+        if t is not None and t.numel():
+            peak = peak * t.abs().max().float()
+    unscale = peak.clamp(min=1e-30) / _FP16_PEAK
+    return factors / unscale, unscale
 
 
 def _new_stores(
@@ -101,7 +146,7 @@ def _new_stores(
         _new_logits(x.shape[0], weight) if keep else None,
         x.new_empty(x.shape, dtype=dx_dtype) if form_dx else None,
         x.new_empty(weight.shape, dtype=torch.float32) if form_dweight else None,
-        x.new_empty(weight.shape[:1], dtype=torch.float32) if form_dbias else None,
+        x.new_zeros(weight.shape[:1], dtype=torch.float32) if form_dbias else None,
     )
 
 
@@ -115,7 +160,8 @@ def fake_sweep(
     with_z_loss: bool,
     *arguments: Any,
 ) -> Outputs:
-    losses = _criterion.new_losses(x, arguments[_criterion.CRITERION_TENSORS], with_z_loss)
+    reduction = arguments[_criterion.CRITERION_TENSORS]
+    losses = _criterion.new_losses(_criterion.new_statistics(x), reduction, with_z_loss)
     rescaled = any(stores) and x.dtype == torch.float16
     unscale = x.new_empty((), dtype=torch.float32) if rescaled else None
     return *losses, *_new_stores(x, weight, *stores), unscale
@@ -132,39 +178,30 @@ def sweep(
     *arguments: Any,
 ) -> Outputs:
     """The loss and, for the gradient `incoming` or 1, those gradients that `stores` asks for."""
-    criterion = Criterion(weight.shape[0], *arguments)
+    criterion = Criterion(weight.shape[0], arguments, empty_mean_is_zero=True)
     rows = x.shape[0]
     statistics = _criterion.new_statistics(x)
     kept, dx, dweight, dbias = _new_stores(x, weight, *stores)
-    factors = criterion.factors(x) if any(stores) else None
-    unscale = None
-    if factors is not None and x.dtype == torch.float16:
-        # A mean's gradients would vanish in fp16, so they are formed at a safe scale instead.
-        unscale = _fp16_peak(criterion, factors, incoming) / _FP16_PEAK
-        factors = factors / unscale
+    factors, unscale = _factors(criterion, x, incoming) if any(stores) else (None, None)
 
     size = rows if kept is not None else _chunk_rows(rows, rows_within(budget, weight))
     buffer = _new_logits(size, weight) if kept is None else kept
     for start in range(0, max(rows, 1), max(size, 1)):
-        run = slice(start, start + size)
-        inputs, logits = x[run], buffer[: rows - start]
-        if bias is None:
-            torch.mm(inputs, weight.T, out=logits)
-        else:
-            torch.addmm(bias, inputs, weight.T, out=logits)
-        chunk = (logits, criterion.target[run], statistics[run])
+        per_row = (x, criterion.target, statistics, incoming, dx)
+        inputs, target, scanned, chunk_incoming, chunk_dx = _chunk(per_row, start, size)
+        logits = buffer if start + size <= rows else buffer[: rows - start]
+        _form_logits(logits, inputs, weight, bias)
         if factors is None:
-            criterion.scan(*chunk)
-            continue
-        criterion.scan_gradient(*chunk, None if incoming is None else incoming[run], factors)
-        if dbias is not None:
-            _column_sums(dbias, logits, logits.new_ones(len(logits)), add=start > 0)
+            criterion.scan(logits, target, scanned)
+        else:
+            criterion.scan_gradient(logits, target, scanned, chunk_incoming, factors, dbias)
         if dx is not None:
-            _product(dx[run], logits, weight)
+            _form_dx(chunk_dx, logits, weight)
         if dweight is not None:
-            _product(dweight, logits.T, inputs, add=start > 0)
+            _form_dweight(dweight, logits, inputs, add=start > 0)
     _sum_over_ranks(dx, criterion.group)
-    losses = criterion.reduce(statistics, with_z_loss, empty_mean_is_zero=True)
+    losses = _criterion.new_losses(statistics, criterion.reduction, with_z_loss)
+    criterion.reduce(statistics, losses)
     return *losses, kept, dx, dweight, dbias, unscale
 
 
@@ -186,15 +223,13 @@ def gradients_from_kept(
     """dx, dweight and dbias. `incoming` goes onto x and dx, which are far smaller than dlogits."""
     dx, dweight, dbias = new_gradients(dlogits, x, weight, incoming, wanted)
     if dx is not None:
-        _product(dx, dlogits, weight)
+        _form_dx(dx, dlogits, weight)
         _sum_over_ranks(dx, _criterion.find_group(group))
         C.loss_scale_rows(dx, incoming, dx)
     if dweight is not None:
-        _product(dweight, dlogits.T, scaled(x, incoming, x.dtype))
-    if dbias is not None and incoming.ndim == 1:
-        _column_sums(dbias, dlogits, incoming.to(x.dtype).contiguous())
-    elif dbias is not None:
-        sums = torch.empty_like(dbias, dtype=torch.float32)
-        _column_sums(sums, dlogits, x.new_ones(len(x)))
-        dbias = scaled(sums, incoming, x.dtype)
+        _form_dweight(dweight, dlogits, scaled(x, incoming, x.dtype))
+    if dbias is not None:
+        sums = torch.zeros_like(dbias, dtype=torch.float32)
+        C.loss_sum_rows(dlogits, incoming, sums)
+        dbias.copy_(sums)
     return dx, dweight, dbias

@@ -13,16 +13,18 @@ from thinops.ops._criterion import CRITERION, Criterion, ProcessGroup, Reduction
 Outputs = tuple[Tensor, Tensor | None, Tensor]  # loss, z-loss, statistics
 
 
-def _forward(logits: Tensor, with_z_loss: bool, inplace: bool, *arguments: Any) -> Outputs:
-    criterion = Criterion(logits.shape[1], *arguments)
-    statistics = _criterion.new_statistics(logits)
-    criterion.scan(logits, criterion.target, statistics)
-    return *criterion.reduce(statistics, with_z_loss, empty_mean_is_zero=False), statistics
-
-
 def _fake_forward(logits: Tensor, with_z_loss: bool, inplace: bool, *arguments: Any) -> Outputs:
+    statistics = _criterion.new_statistics(logits)
     reduction = arguments[_criterion.CRITERION_TENSORS]
-    return *_criterion.new_losses(logits, reduction, with_z_loss), _criterion.new_statistics(logits)
+    return *_criterion.new_losses(statistics, reduction, with_z_loss), statistics
+
+
+def _forward(logits: Tensor, with_z_loss: bool, inplace: bool, *arguments: Any) -> Outputs:
+    criterion = Criterion(logits.shape[1], arguments)
+    statistics = _criterion.new_statistics(logits)
+    loss, z_loss = _criterion.new_losses(statistics, criterion.reduction, with_z_loss)
+    criterion.scan_reduce(logits, statistics, (loss, z_loss))
+    return loss, z_loss, statistics
 
 
 def _new_gradient(logits: Tensor, *_: Any) -> Tensor:
@@ -31,14 +33,14 @@ def _new_gradient(logits: Tensor, *_: Any) -> Tensor:
 
 def _backward(logits: Tensor, statistics: Tensor, incoming: Tensor, *arguments: Any) -> Tensor:
     dlogits = _new_gradient(logits)
-    Criterion(logits.shape[1], *arguments).gradient(logits, statistics, incoming, dlogits)
+    Criterion(logits.shape[1], arguments).gradient(logits, statistics, incoming, dlogits)
     return dlogits
 
 
 def _backward_inplace(
     logits: Tensor, statistics: Tensor, incoming: Tensor, *arguments: Any
 ) -> None:
-    Criterion(logits.shape[1], *arguments).gradient(logits, statistics, incoming, logits)
+    Criterion(logits.shape[1], arguments).gradient(logits, statistics, incoming, logits)
 
 
 _FORWARD = Op(
@@ -130,7 +132,7 @@ def cross_entropy(
     rows = _criterion.as_rows(logits)
     formula = (label_smoothing, logit_scale, logit_softcapping, lse_square_scale, l2warp)
     criterion = _criterion.pack(
-        rows, targets, class_weight, divisor, reduction, process_group, ignore_index, *formula
+        rows, targets, class_weight, divisor, reduction, process_group, ignore_index, formula
     )
     inplace = inplace_backward and _may_overwrite(rows)
     loss, z_loss, _ = _FORWARD(rows, return_z_loss, inplace, *criterion)

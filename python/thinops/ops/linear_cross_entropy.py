@@ -1,5 +1,6 @@
 """A linear head and its cross entropy in bounded memory. _head.py does the work."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,25 +34,31 @@ _SCALED = Op(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _head.Outputs) -> None:
-    x, weight, bias, _, ctx.budget, stores, _, *arguments = inputs
+    x, weight, bias, _, ctx.budget, _, _, *arguments = inputs
     ctx.mark_non_differentiable(*(t for t in output[1:] if t is not None))
-    ctx.formed = any(stores[1:])
     _criterion.save(ctx, (x, weight, bias, *output[2:]), arguments)
+
+
+def _scaled(formed: Sequence[Tensor | None], factor: Tensor, dtype: torch.dtype) -> Gradients:
+    return tuple(None if t is None else _SCALED(t, factor, dtype) for t in formed)
 
 
 def _gradients(ctx: Any, saved: tuple[Any, ...], incoming: Tensor, *_: None) -> Gradients:
     (x, weight, bias, dlogits, *formed, unscale), arguments = _criterion.restore(ctx, saved)
-    wanted = list(ctx.needs_input_grad[:3])
+    missing = [want and t is None for want, t in zip(ctx.needs_input_grad, formed, strict=False)]
+    if not any(missing):
+        return _scaled(formed, incoming if unscale is None else incoming * unscale, x.dtype)
+    # This gives autograd's thread a CUDA context, without which its first GEMM warns.
+    incoming = incoming.clone()
     if dlogits is not None:
         group = arguments[_criterion.CRITERION_TENSORS + 1]
-        return tuple(_FROM_KEPT(dlogits, x, weight, incoming, wanted, group))
-    if not ctx.formed:
-        per_row = incoming.expand(x.shape[0])
-        inputs = (x, weight, bias, per_row, ctx.budget, [False, *wanted], False)
-        *formed, unscale = _SWEEP(*inputs, *arguments)[3:]
-        incoming = incoming.new_ones(())
-    factor = incoming if unscale is None else incoming * unscale
-    return tuple(None if t is None else _SCALED(t, factor, x.dtype) for t in formed)
+        rest = _FROM_KEPT(dlogits, x, weight, incoming, missing, group)
+        pairs = zip(_scaled(formed, incoming, x.dtype), rest, strict=True)
+        return tuple(late if early is None else early for early, late in pairs)
+    stores = [False, *ctx.needs_input_grad[:3]]
+    inputs = (x, weight, bias, incoming.expand(x.shape[0]), ctx.budget, stores, False)
+    *formed, unscale = _SWEEP(*inputs, *arguments)[3:]
+    return _scaled(formed, incoming.new_ones(()) if unscale is None else unscale, x.dtype)
 
 
 _SWEEP.differentiate(_save, _gradients)
@@ -60,10 +67,10 @@ _SWEEP.differentiate(_save, _gradients)
 def _stores(leaves: tuple[Tensor | None, ...], keepable: bool, reduction: str) -> list[bool]:
     """Which of dlogits, dx, dweight and dbias the forward leaves for the backward."""
     wanted = [t is not None and t.requires_grad and torch.is_grad_enabled() for t in leaves]
-    if any(wanted) and keepable:
-        return [True, False, False, False]
-    # dweight mixes the rows, so it has to wait for an incoming gradient that differs by row.
-    return [False, *(want and reduction != "none" for want in wanted)]
+    # dweight and dbias mix the rows, so they wait for an incoming gradient that differs by row.
+    dx, dweight, dbias = (want and reduction != "none" for want in wanted)
+    keep = keepable and any(wanted)
+    return [keep, dx and not keep, dweight and not keep, dbias]
 
 
 def _check_head(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -138,6 +145,7 @@ def linear_cross_entropy(
     if skip_ignored:
         if l2warp != 0:
             raise ValueError(f"skip_ignored needs l2warp=0, which acts on all rows, got {l2warp}")
+        _criterion.check_ignore_index(ignore_index)
         places = (targets != ignore_index).nonzero().squeeze(1)
         rows, targets = rows.index_select(0, places.to(x.device)), targets[places]
         # A compiled graph cannot branch on the number of rows that are left.
@@ -147,7 +155,7 @@ def linear_cross_entropy(
     keepable = x.dtype != torch.float16 and count <= _head.rows_within(budget, weight)
     formula = (label_smoothing, logit_scale, logit_softcapping, lse_square_scale, l2warp)
     criterion = _criterion.pack(
-        rows, targets, class_weight, divisor, reduction, process_group, ignore_index, *formula
+        rows, targets, class_weight, divisor, reduction, process_group, ignore_index, formula
     )
     stores = _stores((rows, weight, bias), keepable, reduction)
     loss, z_loss, *_ = _SWEEP(rows, weight, bias, None, budget, stores, return_z_loss, *criterion)

@@ -1,0 +1,115 @@
+// Condenses each row of logits into its statistics, at the speed of reading them. A block takes a
+// row, cut as in rows.cuh, and each thread keeps a running maximum and sum.
+#include "cuda/launch.cuh"
+#include "loss/rows.cuh"
+
+constexpr int MAX_THREADS = 512, VECTORS_PER_THREAD = 24;
+
+template <int COUNT>
+DEVICE void absorb_weighted(const Loss *p, const float *z, int first, RowStatistics *s) {
+  float weighted = 0, weights = 0;
+  if (given(&p->class_weight)) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+      const float weight = class_weight_of(p, first + i);
+      weighted += weight * z[i], weights += weight;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) weighted += z[i];
+    weights = COUNT;
+  }
+  s->weighted += weighted, s->weights += weights;
+}
+
+// Adds the raw logits of COUNT neighbouring columns to a thread's statistics.
+template <int COUNT>
+DEVICE void absorb(const Loss *p, float *z, int column, RowStatistics *s) {
+  const int first = (int)p->first_class + column;
+  if (p->formula.l2warp != 0) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+      if (z[i] > s->top || (COUNT == 1 && z[i] == s->top && first < s->top_class)) {
+        s->top = z[i], s->top_class = first + i;
+      }
+    }
+  }
+  transform<COUNT>(&p->formula, z);
+  if (p->formula.smoothing != 0) absorb_weighted<COUNT>(p, z, first, s);
+  float max = s->max, sum = 0;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) max = fmaxf(max, z[i]);
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) sum += exp_below(z[i], max);
+  s->sum = s->sum * exp_below(s->max, max) + sum;
+  s->max = max;
+}
+
+// Every thread gets the statistics of all.
+DEVICE RowStatistics merge_block(const Loss *p, RowStatistics s) {
+  __shared__ float shared[5][32];
+  __shared__ int top_class;
+  if (threadIdx.x == 0) top_class = MAX_CLASSES;
+  const float max = block_max(s.max, shared[0]);
+  s.sum = block_sum(s.sum * exp_below(s.max, max), shared[1]);
+  s.max = max;
+  if (p->formula.smoothing != 0) {
+    s.weighted = block_sum(s.weighted, shared[2]);
+    s.weights = block_sum(s.weights, shared[3]);
+  }
+  if (p->formula.l2warp != 0) {
+    const float top = block_max(s.top, shared[4]);
+    if (s.top == top) atomicMin(&top_class, s.top_class);
+    __syncthreads();
+    s.top = top, s.top_class = top_class;
+  }
+  return s;
+}
+
+template <typename T>
+DEVICE RowStatistics scan_live_row(const Loss *p, int64_t row, int target) {
+  constexpr int LENGTH = VECTOR_LENGTH<T>;
+  const T *logits = row_of<T>(&p->logits, row);
+  const Cut cut = cut_row<T>(&p->logits, row);
+  const uint4 *body = (const uint4 *)(logits + cut.head);
+  const int threads = blockDim.x;
+  const T target_logit = target < 0 ? T{} : logits[target * p->logits.stride[1]];
+
+  RowStatistics s = no_statistics();
+  for (int first = threadIdx.x; first < cut.vectors; first += LOADS * threads) {
+    uint4 loaded[LOADS];
+#pragma unroll
+    for (int i = 0, at = first; i < LOADS; i++, at += threads) {
+      if (at < cut.vectors) loaded[i] = body[at];
+    }
+#pragma unroll
+    for (int i = 0, at = first; i < LOADS; i++, at += threads) {
+      if (at >= cut.vectors) break;
+      float z[LENGTH];
+      unpack_vector<T>(loaded[i], z);
+      absorb<LENGTH>(p, z, cut.head + at * LENGTH, &s);
+    }
+  }
+  for (int edge = threadIdx.x; edge < cut.edges; edge += threads) {
+    const int column = edge_column<T>(cut, edge);
+    float z = to_float(logits[column * p->logits.stride[1]]);
+    absorb<1>(p, &z, column, &s);
+  }
+  s.target = to_float(target_logit);
+  transform<1>(&p->formula, &s.target);
+  return merge_block(p, s);
+}
+
+template <typename T>
+static __global__ void __launch_bounds__(MAX_THREADS, 2) scan(const __grid_constant__ Loss p) {
+  const int64_t row = blockIdx.x, target = target_of(&p, row);
+  RowStatistics s = no_statistics();
+  if (is_live(&p, target)) s = scan_live_row<T>(&p, row, column_of(&p, target));
+  s.shard_size = (int)p.logits.shape[1];
+  if (threadIdx.x == 0) *statistics_of(&p, row) = s;
+}
+
+Status loss_scan_cuda(const Loss *p, const Call *call) {
+  const Grid grid = {p->logits.shape[0], threads_for(p, VECTORS_PER_THREAD, MAX_THREADS)};
+  return WITH_FLOAT_TYPE(p->logits.dtype, launch<scan<T>>(call, grid, *p));
+}
