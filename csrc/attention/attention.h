@@ -37,11 +37,6 @@ typedef struct {
   int64_t pool, tokens;
   Tensor cu_tokens;
 
-  // For C callers on CUDA, with no mask, pattern or pooling: contiguous uint8 [B, H, blocks, TQ],
-  // how many times each query counts each `block` keys of its sequence. Sequences with more keys
-  // than that covers are left out, and their rows of the outputs are then undefined.
-  Tensor counts;
-
   Tensor o;    // [B, TQ, HQ, V], with contiguous rows
   Tensor lse;  // fp32 [B, TQ, HQ], natural log, any strides; forward may leave it out
 

@@ -12,7 +12,7 @@ DEVICE void backward_tile(const Problem &p, Shared<S> &shared, const Tile &tile,
 
   for (bool last = false; !last; c->steps++) {
     await(shared.rings[0], c->steps);
-    Step step = read_step(shared.steps[c->steps % S::STAGES]);
+    const Step step = read_step(shared.steps[c->steps % S::STAGES]);
     await(shared.rings[1], c->steps);
     last = step.flags & LAST_STEP;
     if (step.flags & FIRST_HALF_LIVE << c->warp / 4) {
@@ -77,6 +77,7 @@ template <Pass PASS>
 static Status launch_backward(const Problem &p, const Call *call) {
   const int64_t width = widest_head(p);
   const bool short_tiles = wants_short_tiles(p);
+  if (width <= 16) return launch_shape<PASS, 16, 64, 64, 4, 4, 3>(p, call);
   if (width <= 32) return launch_shape<PASS, 32, 64, 64, 2, 4, 3>(p, call);
   if (width <= 64 && short_tiles) return launch_shape<PASS, 64, 64, 64, 2, 4, 2>(p, call);
   if (width <= 64) return launch_shape<PASS, 64, 128, 64, 4, 4, 1>(p, call);

@@ -69,10 +69,9 @@ Status attention_fwd_cuda(const AttentionParams *a, const Call *call) {
   Problem p;
   TRY(prepare(&p, a, call));
 
-  TRY(run_pass(p, FORWARD, call));
-
   TRY(fill_unpacked_rows(&a->o, &a->cu_q, 0, call));
-  return fill_unpacked_rows(&a->lse, &a->cu_q, -INFINITY, call);
+  TRY(fill_unpacked_rows(&a->lse, &a->cu_q, -INFINITY, call));
+  return run_pass(p, FORWARD, call);
 }
 
 // Few keys and large groups would leave most of the GPU idle, so the groups are then split.
@@ -85,15 +84,15 @@ static Status key_gradients(Problem p, const Call *call) {
   p.split_heads = group / splits;
   const Tensor results[2] = {p.a.dk, p.a.dv};
   Tensor *const parts[2] = {&p.a.dk, &p.a.dv};
-  for (int i = 0; i < 2 && splits > 1; i++) {
-    const int64_t *shape = results[i].shape,
-                  split_shape[4] = {shape[0], shape[1], shape[2] * splits, shape[3]};
-    if (given(&results[i])) TRY(scratch_tensor(call, F32, 4, split_shape, parts[i]));
+  for (int i = 0; i < 2; i++) {
+    const int64_t *shape = results[i].shape;
+    const int64_t split_shape[4] = {shape[0], shape[1], shape[2] * splits, shape[3]};
+    if (splits > 1 && given(&results[i])) TRY(scratch_tensor(call, F32, 4, split_shape, parts[i]));
+    TRY(fill_unpacked_rows(parts[i], &p.a.cu_k, 0, call));
   }
   TRY(run_pass(p, KEY_GRADIENT, call));
   for (int i = 0; i < 2; i++) {
     if (splits > 1 && given(&results[i])) TRY(sum_splits(&results[i], parts[i], call));
-    TRY(fill_unpacked_rows(&results[i], &p.a.cu_k, 0, call));
   }
   return OK;
 }
@@ -106,8 +105,8 @@ Status attention_bwd_cuda(const AttentionParams *a, const Call *call) {
   TRY(scratch(call, queries * sizeof(float) * (1 + additive), (void **)&p.delta));
   if (additive) p.correction = p.delta + queries;
   TRY(compute_delta(p, call));
+  TRY(fill_unpacked_rows(&a->dq, &a->cu_q, 0, call));
   if (given(&a->dq) || additive) TRY(run_pass(p, QUERY_GRADIENT, call));
   if (given(&a->dk) || given(&a->dv)) TRY(key_gradients(p, call));
-  if (given(&a->dmask)) TRY(mask_gradient_sm80(p, call));
-  return fill_unpacked_rows(&a->dq, &a->cu_q, 0, call);
+  return given(&a->dmask) ? mask_gradient_sm80(p, call) : OK;
 }

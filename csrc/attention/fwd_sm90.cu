@@ -44,6 +44,7 @@ DEVICE void forward_tile(const Problem &p, Shared<S> &shared, const Tile &tile, 
     update_maximum<T>(p, at, visible, &softmax, s);
     exponentiate(&softmax, s);
     hold_registers(s);
+
     wgmma_wait<0>();
     hold_registers(out);
     release(shared.rings[1], previous);
@@ -86,6 +87,7 @@ static Status launch_shape(const Problem &p, const Call *call) {
 Status attention_fwd_sm90(const Problem &p, const Call *call) {
   const int64_t width = widest_head(p);
   const bool short_tiles = wants_short_tiles(p);
+  if (width <= 16) return launch_shape<16, 64, 64, 4, 4, 4>(p, call);
   if (width <= 32) return launch_shape<32, 64, 64, 2, 4, 4>(p, call);
   if (width <= 64 && short_tiles) return launch_shape<64, 64, 64, 2, 4, 2>(p, call);
   if (width <= 64) return launch_shape<64, 128, 128, 4, 4, 1>(p, call);

@@ -6,7 +6,7 @@
 // A warp's 16 rows of one step.
 struct Place {
   const Tile &tile;
-  Step &step;
+  const Step &step;
   int warp;
 };
 
@@ -85,57 +85,6 @@ DEVICE uint32_t bits_in_mask(const Problem &p, Place at, int half) {
   return bits;
 }
 
-// The counts that a tile's queries give to the block of key 0.
-DEVICE const uint8_t *first_counts(const Problem &p, Place at) {
-  const Tensor *counts = &p.a.counts;
-  return (const uint8_t *)counts->data +
-         offset_of(counts, at.tile.s.batch, divide(at.step.head, p.group), 0) + at.tile.s.q_start;
-}
-
-DEVICE int count_at(const Problem &p, const uint8_t *counts, Entry e) {
-  return __ldg(counts + ((int64_t)(e.key >> p.block_shift) * (int)p.a.counts.stride[2] + e.query));
-}
-
-// The elements with a count. A count over 1 is a bias, which the step's flags then announce.
-template <Pass PASS, int N>
-DEVICE Visible find_counted(const Problem &p, Place at) {
-  const uint8_t *counts = first_counts(p, at);
-  const int start = cell_start(at.step, 0), last = side_length(at.tile, !KEYS_OWN) - 1;
-  const unsigned lane = lane_index();
-  Visible counted = {};
-  int all = 0;
-  if constexpr (KEYS_OWN) {  // the warp's keys share a block; lanes load in the mask's bit order
-#pragma unroll
-    for (int part = 0; part < (N + 63) / 64 * 2; part++) {
-      const int query = min(start + part / 2 * 64 + mask_position(part % 2 * 32 + lane), last);
-      const int count = count_at(p, counts, {query, own_row<PASS>(at.tile, at.warp, 0)});
-      const uint32_t bits = __ballot_sync(ALL_LANES, count) >> lane % 2 * 16 & 0xffff;
-      if (lane % 4 / 2 == part % 2) counted.halves[0] |= bits << part / 2 * 16;
-      all |= count;
-    }
-    counted.halves[1] = counted.halves[0];
-  } else {  // the four lanes of a row share out its cells
-#pragma unroll
-    for (int h = 0; h < 2; h++) {
-#pragma unroll
-      for (int first = 0; first < N / CELL; first += 4) {
-        const int cell = first + lane % 4;
-        const int count = count_at(
-            p, counts, {own_row<PASS>(at.tile, at.warp, h), min(start + cell * CELL, last)});
-        counted.halves[h] |= count ? 15U << 4 * cell : 0;
-        all |= count;
-      }
-      counted.halves[h] |= __shfl_xor_sync(ALL_LANES, counted.halves[h], 1);
-      counted.halves[h] |= __shfl_xor_sync(ALL_LANES, counted.halves[h], 2);
-    }
-  }
-  constexpr uint32_t EVERY = ~0U >> (32 - N / 4);
-  if (__any_sync(ALL_LANES, ~(counted.halves[0] & counted.halves[1]) & EVERY))
-    at.step.flags |= GAPS;
-  if (__any_sync(ALL_LANES, all > 1)) at.step.flags |= SOME_BIASED;
-  return counted;
-}
-
 template <Pass PASS, int N>
 DEVICE Visible find_visible(const Problem &p, Place at) {
   Visible visible = {{~0U, ~0U}};
@@ -149,10 +98,6 @@ DEVICE Visible find_visible(const Problem &p, Place at) {
   if (at.step.flags & SOME_HIDDEN) {
     const uint32_t shown[2] = {bits_in_mask<PASS, N>(p, at, 0), bits_in_mask<PASS, N>(p, at, 1)};
     visible.halves[0] &= shown[0], visible.halves[1] &= shown[1];
-  }
-  if (RARELY(given(&p.a.counts))) {
-    const Visible counted = find_counted<PASS, N>(p, at);
-    visible.halves[0] &= counted.halves[0], visible.halves[1] &= counted.halves[1];
   }
   return visible;
 }
@@ -212,12 +157,7 @@ DEVICE void make_logits(const Problem &p, Place at, float (&s)[COUNT], float *gr
     for (int i = 0; i < COUNT; i++) s[i] *= p.scale;
   }
   const Tensor *slopes = &p.a.slopes, *mask = &p.a.mask;
-  const bool biased = at.step.flags & SOME_BIASED && given(mask);
-  if (at.step.flags & SOME_BIASED && given(&p.a.counts)) {
-    const uint8_t *counts = first_counts(p, at);
-    add_terms<PASS>(s, at,
-                    [&](Entry e) { return LN_2 * fast_log2((float)count_at(p, counts, e)); });
-  }
+  const bool biased = at.step.flags & SOME_BIASED;
   if (!biased && !given(slopes)) return;
   const float slope =
       given(slopes)

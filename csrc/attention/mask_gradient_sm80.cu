@@ -41,7 +41,7 @@ DEVICE void add_tile(const Problem &p, const int *where, Shared *shared,
   const Tile tile = {attention_sequence(&p.a, where[0]), where[0], where[1], where[2] * ROWS};
   const int start = min(where[3] * COLUMNS + lane_index() / 4 * CELL % COLUMNS, tile.s.k_length);
   const int warps = pattern_warps<PASS, ROWS>(p, tile, tile.head, min(start, tile.s.k_length - 1));
-  Step step = {start, warps, PARTIAL | SOME_BIASED, tile.head};
+  const Step step = {start, warps, PARTIAL | SOME_BIASED, tile.head};
   const Place at = {tile, step, (int)threadIdx.x / 32};
 
   float s[COLUMNS / 2] = {}, dp[COLUMNS / 2] = {};

@@ -52,7 +52,8 @@ struct Problem {
   Divisor splits;   // KEY_GRADIENT cuts each group into this many parts, each a head of dk and dv
   int split_heads;  // group / splits
   int block_shift;  // log2(block)
-  int granule;      // see walk.cuh
+
+  int granule;  // see walk.cuh
 
   bool plain;  // no soft cap, no ALiBi and a positive scale
   bool output_vectors[2];
@@ -95,7 +96,7 @@ DEVICE float *lse_of(const Problem &p, const Tile &t, int head, int row) {
   return (float *)p.a.lse.data + offset_of(&p.a.lse, t.s.batch, t.s.q_start + row, head);
 }
 
-// False for the unused numbers of a packed batch, and in the sequences that `counts` leaves out.
+// False for the unused numbers of a packed batch.
 template <Pass PASS, int ROWS>
 DEVICE bool find_tile(const Problem &p, int item, Tile *tile) {
   const Schedule &order = p.schedule;
@@ -115,7 +116,7 @@ DEVICE bool find_tile(const Problem &p, int item, Tile *tile) {
     *tile = {attention_sequence(&p.a, found.sequence), (int)found.sequence, tile->head,
              (int)found.row};
   }
-  if (given(&p.a.counts) && tile->s.k_length > p.a.counts.shape[2] * p.a.block) return false;
+
   return tile->row < side_length(*tile, KEYS_OWN);
 }
 

@@ -9,7 +9,10 @@ struct Shape {
   static constexpr Pass PASS = PASS_;
   static constexpr int WIDTH = WIDTH_, ROWS = ROWS_, COLUMNS = COLUMNS_, BLOCKS = BLOCKS_;
   static constexpr int OWNERS = OWNERS_, STAGES = STAGES_;  // buffers for tiles and for steps
-  static constexpr int PANEL = WIDTH % 64 ? 32 : 64, PANELS = WIDTH / PANEL, ROW_BYTES = 2 * PANEL;
+  static constexpr int PANEL = WIDTH % 32   ? 16
+                               : WIDTH % 64 ? 32
+                                            : 64,
+                       PANELS = WIDTH / PANEL, ROW_BYTES = 2 * PANEL;
   static constexpr int OWNED_OPERANDS = PASS == FORWARD ? 1 : 2;
   // Two consumer warpgroups on a multiprocessor take registers from a whole producer warpgroup.
   // More of them share the registers evenly with a lone producer warp.

@@ -134,7 +134,7 @@ DEVICE void finish_gradient(const Problem &p, Place at, Visible visible, Statist
 #pragma unroll
   for (int i = 0; i < COUNT; i++) dp[i] -= statistic<PASS, COUNT>(*stats, DELTA, i);
   if (RARELY(!is_plain(p, at.step))) {
-    const bool biased = at.step.flags & SOME_BIASED && p.correction;
+    const bool biased = at.step.flags & SOME_BIASED;
     make_logits<T, PASS>(p, at, s, through_cap ? dp : nullptr);
 #pragma unroll
     for (int i = 0; i < COUNT; i++) s[i] -= statistic<PASS, COUNT>(*stats, LSE, i);

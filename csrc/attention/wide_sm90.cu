@@ -168,7 +168,7 @@ DEVICE int weigh_step(const Problem &p, Shared &shared, const Tile &tile, int wa
     release(shared.ring, counts->slots - 1);
     multiply_panels<T>(dp, shared, warp, score_panels<PASS>(p, 1), counts);
   }
-  Step step = read_step(shared.steps[counts->steps % SLOTS]);
+  const Step step = read_step(shared.steps[counts->steps % SLOTS]);
   stats->columns = shared.statistics[counts->steps++ % SLOTS];
   const Place at = {tile, step, warp};
   const Visible visible = find_visible<PASS, COLUMNS>(p, at);

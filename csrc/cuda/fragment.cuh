@@ -62,8 +62,9 @@ DEVICE void store_fragment_f32(Destination to, const float *x) {
 // memory for 16 such rows, which belongs to this warp.
 template <typename T, int N>
 DEVICE void store_fragment(Destination to, const float *x, char *staging) {
-  constexpr int PANEL = N % 64 ? 32 : 64, CHUNKS = PANEL / 8, ROW_BYTES = 2 * PANEL;
-  const int lane = lane_index();
+  constexpr int PANEL = N % 32 ? 16 : N % 64 ? 32 : 64, CHUNKS = PANEL / 8, ROW_BYTES = 2 * PANEL;
+  // Through a shuffle, or the addresses below are hoisted out of persistent loops and spilled.
+  const int lane = __shfl_sync(ALL_LANES, lane_index(), lane_index()) & 31;
 #pragma unroll
   for (int first = 0; first < N; first += PANEL) {
     __syncwarp();
@@ -87,10 +88,15 @@ DEVICE void store_fragment(Destination to, const float *x, char *staging) {
     } else {
 #pragma unroll 1
       for (int column = lane; column < columns; column += 32) {
-#pragma unroll 4
-        for (int row = 0; row < min(to.rows, 16); row++) {
-          const char *chunk = staging + swizzled<ROW_BYTES>(row, column / 8);
-          corner[row * to.stride + column] = ((const T *)chunk)[column % 8];
+        T values[16];
+#pragma unroll
+        for (int row = 0; row < 16; row++) {
+          values[row] = ((const T *)(staging + swizzled<ROW_BYTES>(row, column / 8U)))[column % 8U];
+        }
+        T *target = corner + column;
+#pragma unroll
+        for (int row = 0; row < 16; row++, target += to.stride) {
+          if (row < to.rows) *target = values[row];
         }
       }
     }
