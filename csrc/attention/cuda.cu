@@ -1,6 +1,7 @@
 // Attention on CUDA: prepares the operands, divides the work and picks each pass's kernel.
 #include "attention/problem.cuh"
 #include "cuda/device.h"
+#include "cuda/tensor_map.h"
 
 constexpr int64_t SECTION_BYTES = 4 << 20;  // of streamed operands, which should stay in L2
 
@@ -37,11 +38,18 @@ Status plan_schedule(Problem *p, Pass pass, int rows, int columns, const Call *c
   return OK;
 }
 
+static bool suits_hopper(const Problem &p) {
+  const Tensor *const operands[] = {&p.a.q, &p.a.k, &p.a.v, &p.a.dout};
+  for (const Tensor *t : operands) {
+    if (given(t) && (!can_map(t) || t->stride[1] * 2 >= MAX_PACKED_ROW_BYTES)) return false;
+  }
+  return p.a.q.dtype != F32 && !given(&p.a.seed);
+}
+
 static Status run_pass(Problem p, Pass pass, const Call *call) {
   for (int output = 0; output < 2; output++)
     p.output_vectors[output] = rows_are_vectors(pass_output(p, pass, output));
-  if (call->path != PATH_SM90 || p.a.q.dtype == F32 || given(&p.a.seed))
-    return attention_sm80(p, pass, call);
+  if (call->path != PATH_SM90 || !suits_hopper(p)) return attention_sm80(p, pass, call);
   if (is_wide(p, pass)) {
     return ON_SM90(attention_wide_sm90(p, pass, call));
   }

@@ -42,6 +42,7 @@ DEVICE void await(Ring<SIZE> &ring, unsigned use) {
 
 template <int SIZE>
 DEVICE void release(Ring<SIZE> &ring, unsigned use) {
+  __syncwarp();
   if (elect_one()) mbarrier_arrive(shared_address(&ring.empty[use % SIZE]));
 }
 
@@ -86,30 +87,21 @@ DEVICE Tile claim_tile(const Problem &p, int *round) {
   }
 }
 
-// A packed tensor [1, T, heads, D] is mapped as [T + 1, T + 1, heads, D] with the row stride twice,
-// starting T + 1 rows early. Index (end, T + 1 - length + row) is then a row of the sequence that
-// ends at `end`, and TMA's own bounds check keeps the next sequence out.
-static Status map_operand(TensorMap *map, const Problem &p, const Tensor *operand, int rows,
-                          int panel) {
-  Tensor t = *operand;
-  if (given(&p.a.cu_q)) {
-    t.stride[0] = t.stride[1] = max64(t.stride[1], 8);
-    t.shape[0] = ++t.shape[1];
-    t.data = (void *)((uintptr_t)t.data - t.shape[1] * t.stride[1] * dtype_size(t.dtype));
-  }
+static Status map_operand(TensorMap *map, const Problem &p, const Tensor *t, int rows, int panel) {
   const int box[4] = {1, rows, 1, panel};
-  return make_tensor_map(map, &t, box, 2 * panel);
+  return (given(&p.a.cu_q) ? make_packed_tensor_map : make_tensor_map)(map, t, box, 2 * panel);
 }
 
 // The coordinates of a sequence's first row in its side's maps.
 struct Origin {
+  bool packed;
   int outer, row;
 };
 
 DEVICE Origin origin_of(const Problem &p, const Tile &t, bool keys) {
-  const int length = side_length(t, keys), rows = (int)side_operand(p, keys, 0)->shape[1];
-  return given(&p.a.cu_q) ? Origin{side_start(t, keys) + length, rows + 1 - length}
-                          : Origin{t.s.batch, 0};
+  const int length = side_length(t, keys);
+  return given(&p.a.cu_q) ? Origin{true, side_start(t, keys) + length, PACKED_ROWS - length}
+                          : Origin{false, t.s.batch, 0};
 }
 
 // Operands lie in shared memory as swizzled panels, each PANEL elements of every row.
@@ -118,9 +110,12 @@ DEVICE void load_panels(uint32_t to, const TensorMap *map, uint32_t full, Origin
                         int head, int column) {
   if (!elect_one()) return;
 #pragma unroll
-  for (int panel = 0; panel < PANELS; panel++) {
-    tma_load(to + panel * ROWS * PANEL * 2, map, full, origin.outer, origin.row + row, head,
-             column + panel * PANEL);
+  for (int panel = 0; panel < PANELS; panel++, to += ROWS * PANEL * 2, column += PANEL) {
+    if (origin.packed) {
+      tma_load_packed(to, map, full, origin.outer, origin.row + row, head, column);
+    } else {
+      tma_load(to, map, full, origin.outer, row, head, column);
+    }
   }
 }
 

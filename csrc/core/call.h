@@ -24,7 +24,10 @@ static inline Status scratch(const Call *call, int64_t bytes, void **data) {
   return call->allocate(call, bytes, data);
 }
 
-// A scratch tensor whose rows start on 16-byte boundaries, padded if need be.
+// Lays out a tensor whose rows start on 16-byte boundaries, padded if need be, and returns its size
+// in bytes. It has no data yet.
+int64_t plan_tensor(Dtype dtype, int ndim, const int64_t *shape, Tensor *out);
+// Such a tensor in scratch memory.
 Status scratch_tensor(const Call *call, Dtype dtype, int ndim, const int64_t *shape, Tensor *out);
 
 // A launcher's call, or an error in a build that leaves that launcher out.

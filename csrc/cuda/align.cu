@@ -87,33 +87,44 @@ static bool same_view(const Tensor *a, const Tensor *b) {
          memcmp(a->stride, b->stride, sizeof a->stride) == 0;
 }
 
-// A heads-first tensor stays so, which keeps the rows of a tile together.
-static Status scratch_like(const Call *call, const Tensor *t, Tensor *out) {
+// A heads-first tensor stays so, which keeps the rows of a tile together. Returns the size in
+// bytes.
+static int64_t plan_like(const Tensor *t, Tensor *out) {
   const bool heads_first = t->ndim == 4 && t->stride[2] > t->stride[1];
   const Tensor ordered = heads_first ? transposed(*t, 1, 2) : *t;
-  TRY(scratch_tensor(call, t->dtype, t->ndim, ordered.shape, out));
+  const int64_t bytes = plan_tensor(t->dtype, t->ndim, ordered.shape, out);
   if (heads_first) *out = transposed(*out, 1, 2);
-  return OK;
+  return round_up(bytes, 256);
 }
 
 Status cuda_align_all_rows(const Call *call, Tensor *const *tensors, int count) {
-  AlignParams p = {};
-  int64_t copies = 0, blocks = 0;
+  Tensor sources[MAX_COPIES], targets[MAX_COPIES];
+  int64_t starts[MAX_COPIES + 1] = {0};
+  int copy_of[MAX_COPIES], copies = 0;
   for (int i = 0; i < count; i++) {
-    const Tensor original = *tensors[i];
-    if (element_count(&original) == 0 || lines_aligned(&original, original.ndim - 1)) continue;
-    TRY(scratch_like(call, &original, tensors[i]));
-    if (plan_copy(&p.copies[copies], *tensors[i], original)) {
-      blocks = max64(blocks, ceil_div(p.copies[copies++].vectors, THREADS));
-    } else {
-      TRY(cuda_copy(call, tensors[i], &original));
-    }
-    for (int later = i + 1; later < count; later++) {
-      if (same_view(tensors[later], &original)) *tensors[later] = *tensors[i];
-    }
+    const Tensor *t = tensors[i];
+    copy_of[i] = -1;
+    if (element_count(t) == 0 || lines_aligned(t, t->ndim - 1)) continue;
+    int c = 0;
+    while (c < copies && !same_view(&sources[c], t)) c++;
+    if (c == copies) sources[c] = *t, starts[++copies] = starts[c] + plan_like(t, &targets[c]);
+    copy_of[i] = c;
   }
   if (copies == 0) return OK;
-  p.count = make_divisor(copies);
+
+  char *memory;  // in one piece, since an allocation costs as much as a launch
+  TRY(scratch(call, starts[copies], (void **)&memory));
+  AlignParams p = {{}, make_divisor(copies)};
+  int64_t blocks = 0;
+  for (int c = 0; c < copies; c++) {
+    targets[c].data = memory + starts[c];
+    if (!plan_copy(&p.copies[c], targets[c], sources[c]))
+      TRY(cuda_copy(call, &targets[c], &sources[c]));
+    blocks = max64(blocks, ceil_div(p.copies[c].vectors, THREADS));
+  }
+  for (int i = 0; i < count; i++) {
+    if (copy_of[i] >= 0) *tensors[i] = targets[copy_of[i]];
+  }
   return launch<align_rows>(call, {blocks * copies, THREADS}, p);
 }
 

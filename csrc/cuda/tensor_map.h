@@ -18,4 +18,16 @@ bool can_map(const Tensor *t);
 // stored. `swizzle` is 0, 32, 64 or 128 bytes, and no less than a row of the box.
 Status make_tensor_map(TensorMap *map, const Tensor *t, const int box[4], int swizzle);
 
+// The same for a packed tensor [1, T, heads, D], such that the rows past a sequence's end lie
+// outside. Row r of a sequence has the five coordinates
+//
+//   (PACKED_ROWS, end, PACKED_ROWS - length + r, head, column).
+//
+// The second and third dimensions both step by a row, and the first takes PACKED_ROWS rows off
+// again by overflowing the address. An early base address would do that with four dimensions, but
+// loads fault on a base that is not mapped.
+#define PACKED_ROWS (1 << 30)
+#define MAX_PACKED_ROW_BYTES (1LL << 34)  // 2^64 / PACKED_ROWS, exclusive
+Status make_packed_tensor_map(TensorMap *map, const Tensor *t, const int box[4], int swizzle);
+
 END_C

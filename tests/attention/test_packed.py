@@ -110,3 +110,16 @@ def test_packed_pooled_keys(device, dtype, deterministic):
     inputs = qkv(device, dtype, sum(LENGTHS) + 3, tokens // pool + len(LENGTHS), size=32)
     cu_tokens = offsets(token_lengths, device)
     check_pooled(*inputs, pool, tokens, cu_seqlens=pair, cu_tokens=cu_tokens, scale=0.3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
+def test_operands_at_the_start_of_their_allocations(device):
+    """Nothing may point before a tensor, even for tiles that lie wholly outside their sequence."""
+    inputs = qkv(device, torch.float16, 20000, size=128, v_size=16, heads=4, kv_heads=4)
+    pair = offsets([0, 100, 50], device), offsets([100, 0, 50], device)
+    torch.cuda.empty_cache()
+    fresh = [x.clone() for x in inputs]
+    actual = results(*fresh, torch.ones_like(inputs[2]), cu_seqlens=pair)
+    short = [x[:, :150] for x in (*inputs, torch.ones_like(inputs[2]))]
+    assert_close([x[:, :150] for x in actual], results(*short, cu_seqlens=pair))

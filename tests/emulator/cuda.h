@@ -24,8 +24,8 @@ constexpr int CUDA_SUCCESS = 0, CU_TENSOR_MAP_INTERLEAVE_NONE = 0,
 struct CUtensorMap {
   void *data;
   int element_bytes, swizzle;
-  int64_t sizes[4], strides[4];
-  uint32_t box[4];
+  int64_t sizes[5], strides[5];  // a map of rank 4 gets a fifth dimension of size 1
+  uint32_t box[5];
 };
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, int rank, void *data,

@@ -59,19 +59,19 @@ static void for_each_chunk(const CUtensorMap &map, char *box, uint32_t address, 
   const int row_chunks = map.box[0] / per_chunk;
   const int pitch = map.swizzle ? map.swizzle : row_chunks * 16;
   for (uint32_t row = 0; row < map.box[1] * map.box[2] * map.box[3]; row++) {
-    char *line = (char *)map.data;
+    uintptr_t line = (uintptr_t)map.data;
     bool inside = true;
-    for (uint32_t d = 1, rest = row; d < 4; rest /= map.box[d++]) {
+    for (uint32_t d = 1, rest = row; d < 5; rest /= map.box[d++]) {
       const int64_t index = (int64_t)at[d] + rest % map.box[d];
       inside &= index >= 0 && index < map.sizes[d];
-      line += index * map.strides[d];
+      line += (uintptr_t)index * map.strides[d];
     }
     for (int chunk = 0; chunk < row_chunks; chunk++) {
       const int64_t column = (int64_t)at[0] + chunk * per_chunk;
       const int64_t count =
           inside && column >= 0 ? clamp64(map.sizes[0] - column, 0, per_chunk) : 0;
       visit(box + (swizzle(address + row * pitch + chunk * 16, map.swizzle) - address),
-            line + column * map.element_bytes, count * map.element_bytes);
+            (char *)line + column * map.element_bytes, count * map.element_bytes);
     }
   }
 }
@@ -87,7 +87,7 @@ static char *checked_box(const CUtensorMap &map, uint32_t address, const int *at
 
 void tma_load(uint32_t to, const TensorMap *opaque, uint32_t barrier, const int *inner_first) {
   const CUtensorMap map = *(const CUtensorMap *)opaque;
-  const std::vector<int> at(inner_first, inner_first + 4);
+  const std::vector<int> at(inner_first, inner_first + 5);
   char *box = checked_box(map, to, inner_first);
   for_each_chunk(map, box, to, at.data(),
                  [](char *shared, char *, int) { memset(shared, 0xff, 16); });
@@ -101,7 +101,7 @@ void tma_load(uint32_t to, const TensorMap *opaque, uint32_t barrier, const int 
 
 void tma_store(const TensorMap *opaque, uint32_t from, const int *inner_first) {
   const CUtensorMap map = *(const CUtensorMap *)opaque;
-  const std::vector<int> at(inner_first, inner_first + 4);
+  const std::vector<int> at(inner_first, inner_first + 5);
   for (const int index : at) {
     if (index < 0) fault("a store starts at a negative index");
   }
@@ -136,9 +136,10 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, int 
                                 CUtensorMapSwizzle swizzle, int, int) {
   *map = {data, type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32 ? 4 : 2, swizzle};
   const int row_bytes = box[0] * map->element_bytes;
-  bool valid = rank == 4 && (uintptr_t)map % 64 == 0 && (uintptr_t)data % 16 == 0 &&
+  map->sizes[4] = map->box[4] = 1;
+  bool valid = (rank == 4 || rank == 5) && (uintptr_t)map % 64 == 0 && (uintptr_t)data % 16 == 0 &&
                row_bytes % 16 == 0 && (!swizzle || row_bytes <= swizzle);
-  for (int d = 0; d < 4; d++) {
+  for (int d = 0; d < rank; d++) {
     map->sizes[d] = sizes[d], map->box[d] = box[d], map->strides[d] = d ? strides[d - 1] : 0;
     valid &= sizes[d] >= 1 && sizes[d] <= 1ULL << 32 && box[d] >= 1 && box[d] <= 256;
     valid &= map->strides[d] % 16 == 0 && map->strides[d] < 1LL << 40;

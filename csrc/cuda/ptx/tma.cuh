@@ -18,6 +18,16 @@ DEVICE void tma_load(uint32_t to, const TensorMap *map, uint32_t barrier, int i,
       : "memory");
 }
 
+// For a map from make_packed_tensor_map.
+DEVICE void tma_load_packed(uint32_t to, const TensorMap *map, uint32_t barrier, int i, int j,
+                            int k, int l) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
+      "l"(map), "r"(barrier), "r"(l), "r"(k), "r"(j), "r"(i), "r"(PACKED_ROWS)
+      : "memory");
+}
+
 // Delivers to the same address and barrier in each block of the cluster whose bit is in `ranks`.
 DEVICE void tma_load_multicast(uint32_t to, const TensorMap *map, uint32_t barrier, int i, int j,
                                int k, int l, uint16_t ranks) {

@@ -9,7 +9,13 @@ DEVICE void prefetch_tensor_map(const TensorMap *) {}
 
 DEVICE void tma_load(uint32_t to, const TensorMap *map, uint32_t barrier, int i, int j, int k,
                      int l) {
-  const int at[4] = {l, k, j, i};
+  const int at[5] = {l, k, j, i};
+  emulator::tma_load(to, map, barrier, at);
+}
+
+DEVICE void tma_load_packed(uint32_t to, const TensorMap *map, uint32_t barrier, int i, int j,
+                            int k, int l) {
+  const int at[5] = {l, k, j, i, PACKED_ROWS};
   emulator::tma_load(to, map, barrier, at);
 }
 
@@ -22,7 +28,7 @@ DEVICE void tma_load_multicast(uint32_t to, const TensorMap *map, uint32_t barri
 }
 
 DEVICE void tma_store(const TensorMap *map, uint32_t from, int i, int j, int k, int l) {
-  const int at[4] = {l, k, j, i};
+  const int at[5] = {l, k, j, i};
   emulator::tma_store(map, from, at);
 }
 
