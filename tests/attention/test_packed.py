@@ -123,3 +123,12 @@ def test_operands_at_the_start_of_their_allocations(device):
     actual = results(*fresh, torch.ones_like(inputs[2]), cu_seqlens=pair)
     short = [x[:, :150] for x in (*inputs, torch.ones_like(inputs[2]))]
     assert_close([x[:, :150] for x in actual], results(*short, cu_seqlens=pair))
+
+
+@pytest.mark.parametrize("repeated", range(4), ids=["q", "k", "v", "dout"])
+def test_an_operand_that_repeats_one_row(device, repeated):
+    inputs = qkv(device, torch.float16, 150)
+    inputs.append(torch.randn_like(inputs[0]))
+    inputs[repeated] = inputs[repeated][:, :1].expand_as(inputs[repeated])
+    options = {"causal": True, "cu_seqlens": offsets([80, 70], device)}
+    assert_close(results(*inputs, **options), results(*(x.contiguous() for x in inputs), **options))

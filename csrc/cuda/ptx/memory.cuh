@@ -56,7 +56,7 @@ DEVICE void prefetch_l2(const void *pointer) {
 
 // Atomically adds to two floats in global memory, aligned to 8 bytes.
 DEVICE void atomic_add_pair(float *to, float first, float second) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second)
                : "memory");
 #else
