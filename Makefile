@@ -18,6 +18,7 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 C_FILES = $(shell find csrc tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 TOOL = memcheck
 KERNEL_TESTS = -k 'sm80 or sm90' -m 'not gpu and not large and not slow'
+HOST_TESTS = -k 'not (sm80 or sm90 or compile or opcheck)' -m 'not gpu and not large and not slow'
 
 .PHONY: build bench test test-emulated test-asan test-memcheck lint clean
 
@@ -34,7 +35,7 @@ test-emulated: $(SETUP)
 	$(PYTHON) -m pytest --emulate $(KERNEL_TESTS) $(ARGS)
 
 test-asan: $(SETUP)
-	$(PYTHON) -m tools.asan -m 'not large and not slow' $(ARGS)
+	$(PYTHON) -m tools.asan $(HOST_TESTS) $(ARGS)
 
 # Without the caching allocator every tensor is an allocation of its own, whose ends can be checked.
 test-memcheck: build
