@@ -39,5 +39,6 @@ if __name__ == "__main__":
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0",
         "UBSAN_OPTIONS": "print_stacktrace=1",
     }
-    # pytest's usual capture would swallow the report of a process that aborts.
-    os.execv(sys.executable, [sys.executable, "-m", "pytest", "--capture=sys", *sys.argv[1:]])
+    # pytest's usual capture and fault handler would hide the sanitizers' reports.
+    pytest = [sys.executable, "-m", "pytest", "--capture=sys", "-p", "no:faulthandler"]
+    os.execv(sys.executable, [*pytest, *sys.argv[1:]])
