@@ -5,6 +5,7 @@
 #   make test            the tests; ARGS=--require-gpu fails where it would skip
 #   make test-emulated   the CUDA kernels' tests, on the CPU
 #   make test-asan       the C code's tests under AddressSanitizer and UBSan
+#   make test-bounds     corrupt calls of the CUDA kernels, emulated under AddressSanitizer
 #   make test-memcheck   the GPU tests under compute-sanitizer; TOOL=racecheck picks another tool
 #   make lint            ruff, mypy, clang-format and clang-tidy
 #   make build           the extension module, in place
@@ -20,7 +21,7 @@ TOOL = memcheck
 KERNEL_TESTS = -k 'sm80 or sm90' -m 'not gpu and not large and not slow'
 HOST_TESTS = -k 'not (sm80 or sm90 or compile or opcheck)' -m 'not gpu and not large and not slow'
 
-.PHONY: build bench test test-emulated test-asan test-memcheck lint clean
+.PHONY: build bench test test-emulated test-asan test-bounds test-memcheck lint clean
 
 build: $(SETUP)
 	$(PYTHON) -m tools.extension
@@ -32,10 +33,13 @@ test: build
 	$(PYTHON) -m pytest $(ARGS)
 
 test-emulated: $(SETUP)
-	$(PYTHON) -m pytest --emulate $(KERNEL_TESTS) $(ARGS)
+	$(PYTHON) -m pytest --emulate $(KERNEL_TESTS) --ignore tests/test_corrupt_calls.py $(ARGS)
 
 test-asan: $(SETUP)
 	$(PYTHON) -m tools.asan $(HOST_TESTS) $(ARGS)
+
+test-bounds: $(SETUP)
+	$(PYTHON) -m tools.asan --emulate $(KERNEL_TESTS) tests/test_corrupt_calls.py $(ARGS)
 
 # Without the caching allocator every tensor is an allocation of its own, whose ends can be checked.
 test-memcheck: build

@@ -1,6 +1,7 @@
-"""Runs pytest on a CPU-only build under AddressSanitizer and UBSan: `python -m tools.asan [ARGS]`.
+"""Runs pytest under AddressSanitizer and UBSan: `python -m tools.asan [ARGS]`.
 
-The build goes into a copy of the package, which comes first on the path. Needs gcc.
+The build goes into a copy of the package, which comes first on the path. With --emulate, the
+CUDA kernels' accesses to global memory are checked too. Needs gcc.
 """
 
 import os
@@ -31,6 +32,8 @@ if __name__ == "__main__":
     os.environ |= {"CFLAGS": FLAGS, "LDFLAGS": FLAGS}
     build()
     os.environ |= {
+        # ASan cannot follow the emulator's switches of stack.
+        "CXX": os.environ.get("CXX", "g++") + " -g1 -fsanitize=address --param=asan-stack=0",
         "PYTHONPATH": str(FOLDER / "python"),
         "CUDA_VISIBLE_DEVICES": "",
         # ASan must find the C++ runtime as it starts, or torch's first exception aborts.

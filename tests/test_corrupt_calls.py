@@ -1,0 +1,119 @@
+"""Replays valid calls of the extension module with their arguments spoiled.
+
+Each must be refused with one of the documented errors, or run without harm. Stray accesses show as
+a crash, or under `make test-asan` and `make test-memcheck`; `-s` then prints the call at fault.
+"""
+
+import pytest
+import torch
+
+from tests.samples import DIFFERENTIABLE, SAMPLES, Make, evaluate
+from thinops._extension import C
+
+REFUSALS = (TypeError, ValueError, NotImplementedError, MemoryError)
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def copy(arg):
+    return arg.detach().clone() if torch.is_tensor(arg) else arg
+
+
+def record(name, device, monkeypatch):
+    """The (entry point, arguments) that a sample's forward and backward reach."""
+    calls = []
+
+    def recorder(entry):
+        def call(*args):
+            if any(map(torch.is_tensor, args)):
+                calls.append((entry, [copy(arg) for arg in args]))
+            return entry(*args)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for attribute, entry in list(vars(C).items()):
+            if callable(entry):
+                patch.setattr(C, attribute, recorder(entry))
+        evaluate(*SAMPLES[name](Make(device, torch.bfloat16)), backward=name in DIFFERENTIABLE)
+    return calls
+
+
+def resized(x, axis, size):
+    """`x` cut short or repeated along `axis`, in memory of exactly its size."""
+    if x.shape[axis] == 0:
+        return x.new_zeros((*x.shape[:axis], size, *x.shape[axis + 1 :]))
+    return x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
+
+
+def spoiled_tensors(x):
+    yield "absent", None
+    yield "with another axis", x[None].clone()
+    yield "as one element", x.new_zeros(())
+    yield "flat", x.flatten().clone()
+    for dtype in (torch.bool, torch.float16, torch.float32, *INDEX_DTYPES):
+        if dtype != x.dtype:
+            yield f"as {dtype}", x.to(dtype)
+    for axis, size in enumerate(x.shape):
+        for wrong in {0, max(size - 1, 0), size + 1} - {size}:
+            yield f"with {wrong} along axis {axis}", resized(x, axis, wrong)
+        yield f"with stride 0 along axis {axis}", resized(x, axis, 1).expand(x.shape)
+    if x.dtype in INDEX_DTYPES:
+        limits = torch.iinfo(x.dtype)
+        yield "reversed", x.flip(list(range(x.ndim)))
+        for low, high in ((-3, 50), (limits.min, limits.max)):
+            yield f"random in {low}..{high}", torch.randint_like(x, low, high)
+        for value in (limits.min, -1, 2**31 - 1, limits.max):
+            yield f"full of {value}", torch.full_like(x, value)
+
+
+def spoiled_values(arg, device):
+    if torch.is_tensor(arg):
+        yield from spoiled_tensors(arg)
+        yield "on another device", arg.to("cpu" if arg.is_cuda else "meta")
+    elif arg is None:
+        for dtype in (torch.int64, torch.float32):
+            yield f"as one {dtype}", torch.ones(1, dtype=dtype, device=device)
+    elif isinstance(arg, bool):
+        yield "negated", not arg
+    elif isinstance(arg, int):
+        for value in {-(2**63), -1, 0, 1, arg + 1, 2 * arg, 2**31, 2**63 - 1} - {arg}:
+            yield f"= {value}", value
+    else:
+        yield from ((f"= {value}", float(value)) for value in ("nan", "inf", "-1", "0"))
+
+
+def with_size_changed(arg, size, new):
+    if torch.is_tensor(arg):
+        for axis in range(arg.ndim):
+            arg = resized(arg, axis, new) if arg.shape[axis] == size else arg
+    return arg
+
+
+def spoiled_calls(args, device):
+    for i, arg in enumerate(args):
+        for how, value in spoiled_values(arg, device):
+            yield f"argument {i} {how}", [*map(copy, args[:i]), value, *map(copy, args[i + 1 :])]
+    # Sizes that change in every tensor at once pass the checks that only compare tensors.
+    for size in sorted({size for arg in args if torch.is_tensor(arg) for size in arg.shape}):
+        for new in {0, 1, size + 1} - {size}:
+            yield f"sizes of {size} as {new}", [with_size_changed(copy(a), size, new) for a in args]
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_spoiled_calls_are_refused_or_harmless(device, name, monkeypatch):
+    calls = record(name, device, monkeypatch)
+    assert calls
+    for entry, args in calls:
+        refused = 0
+        for how, spoiled in spoiled_calls(args, device):
+            print(entry.__name__, how, flush=True)
+            try:
+                entry(*spoiled)
+            except REFUSALS:
+                refused += 1
+            except RuntimeError as error:  # torch's allocator, asked for an absurd workspace
+                assert "allocate" in str(error), f"{entry.__name__}, {how}"
+        assert refused > 0
+        entry(*map(copy, args))
+    if device.type == "cuda":
+        torch.cuda.synchronize()
