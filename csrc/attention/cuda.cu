@@ -110,11 +110,14 @@ Status attention_bwd_cuda(const AttentionParams *a, const Call *call) {
   TRY(prepare(&p, a, call));
   const bool additive = given(&a->mask) && a->mask.dtype != BOOL;
   const int64_t queries = element_count(&a->lse);
-  TRY(scratch(call, queries * sizeof(float) * (1 + additive), (void **)&p.delta));
+  const int64_t floats = queries * (1 + additive);
+  TRY(scratch(call, floats * sizeof(float) + 2 * sizeof(int), (void **)&p.delta));
+  p.counters = (int *)(p.delta + floats);
   if (additive) p.correction = p.delta + queries;
   TRY(compute_delta(p, call));
   TRY(fill_unpacked_rows(&a->dq, &a->cu_q, 0, call));
   if (given(&a->dq) || additive) TRY(run_pass(p, QUERY_GRADIENT, call));
+  p.independent = given(&a->dq) && !additive && !given(&a->cu_q);
   if (given(&a->dk) || given(&a->dv)) TRY(key_gradients(p, call));
   return given(&a->dmask) ? mask_gradient_sm80(p, call) : OK;
 }

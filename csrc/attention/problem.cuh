@@ -47,6 +47,10 @@ struct Problem {
   // fp32 [B, HQ, TQ]. delta = sum(do o) - dlse. With an additive mask, -log(sum(exp(logit - lse))):
   // that is not 0 where huge biases leave no room in lse for the log of the sum.
   float *delta, *correction;
+  int *counters;  // in the backward, a zeroed Schedule.claimed for each of the two passes
+  // The previous kernel is a QUERY_GRADIENT whose results are not needed, so this one may run
+  // beside it.
+  bool independent;
   float scale, softcap;
   Divisor pool, group;  // the latter is HQ / H
   Divisor splits;   // KEY_GRADIENT cuts each group into this many parts, each a head of dk and dv

@@ -69,6 +69,17 @@ struct HopperParams {
   Problem problem;
 };
 
+// Kernels start while the previous one drains. An independent one waits for it only at the end,
+// so that whatever follows comes after both.
+DEVICE void begin_kernel(const Problem &p) {
+  if (!p.independent) await_previous_kernel();
+  release_next_kernel();
+}
+
+DEVICE void end_kernel(const Problem &p) {
+  if (p.independent && blockIdx.x == 0) await_previous_kernel();
+}
+
 constexpr int NO_TILE = -1;  // as Tile.row, tells the consumers to stop
 
 // Claims the block's next tile. Without a counter, rounds run alternately forwards and backwards.
@@ -156,10 +167,13 @@ static Status plan_hopper(HopperParams *params, Pass pass, int rows, int columns
 
   Schedule *order = &p->schedule;
   *blocks = min64(order->items, call->multiprocessors * blocks_per_multiprocessor);
-  // Clearing the counter takes a launch, which short, regular problems do not earn back.
-  const bool regular = !given(&p->a.cu_q) && !given(&p->a.pattern);
-  if (order->items == *blocks || order->tiles == 1 || (regular && order->items <= 4 * *blocks))
+  if (order->items == *blocks || order->tiles == 1) return OK;
+  if (p->counters) {
+    order->claimed = p->counters + keys;
     return OK;
+  }
+  // Clearing a counter takes a launch, which short, regular problems do not earn back.
+  if (!given(&p->a.cu_q) && !given(&p->a.pattern) && order->items <= 4 * *blocks) return OK;
   TRY(scratch(call, sizeof(int), (void **)&order->claimed));
   return cuda_zero(call, order->claimed, sizeof(int));
 }

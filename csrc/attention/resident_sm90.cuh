@@ -93,12 +93,12 @@ DEVICE void run_pipeline(const HopperParams &params, Consume consume) {
     for (int i = 0; i < 2; i++) prefetch_tensor_map(&params.streamed[i]);
   }
   __syncthreads();
-  await_previous_kernel();
-  release_next_kernel();
+  begin_kernel(params.problem);
   const int warp = uniform_warp_index();
   if (warp >= S::ROWS / 16) {
     if constexpr (S::TRADES_REGISTERS) give_up_registers<S::PRODUCER_REGISTERS>();
     if (warp == S::ROWS / 16) produce(params, shared);
+    end_kernel(params.problem);
   } else {
     if constexpr (S::TRADES_REGISTERS) claim_registers<S::CONSUMER_REGISTERS>();
     for (Consumer consumer = {warp, 0, 0};; consumer.tiles++) {

@@ -9,17 +9,20 @@ constexpr int THREADS = 256;
 struct DeltaParams {
   Tensor o, dout, lse, dlse;
   float *delta;
+  int *counters;
   Divisor blocks_per_head, heads;
   int lanes_log2;  // per row
   bool vectors;
 };
 
-// delta = sum(do o) - dlse. A block takes neighbouring rows of one head.
+// delta = sum(do o) - dlse. A block takes neighbouring rows of one head. Clearing the passes'
+// counters here saves two launches.
 template <typename T>
 static __global__ void __launch_bounds__(THREADS)
     delta_rows(const __grid_constant__ DeltaParams p) {
   constexpr int LENGTH = VECTOR_LENGTH<T>;
   release_next_kernel();
+  if (blockIdx.x == 0 && threadIdx.x < 2) p.counters[threadIdx.x] = 0;
   const int plane = divide(blockIdx.x, p.blocks_per_head), batch = divide(plane, p.heads);
   const int head = plane - batch * p.heads.value,
             part = blockIdx.x - plane * p.blocks_per_head.value;
@@ -56,7 +59,7 @@ static __global__ void __launch_bounds__(THREADS)
 
 Status compute_delta(const Problem &problem, const Call *call) {
   const AttentionParams &a = problem.a;
-  DeltaParams p = {a.o, a.dout, a.lse, a.dlse, problem.delta};
+  DeltaParams p = {a.o, a.dout, a.lse, a.dlse, problem.delta, problem.counters};
   p.vectors = rows_are_vectors(&a.o);
   while (p.lanes_log2 < 5 && 32 << p.lanes_log2 < a.o.shape[3] * dtype_size(a.o.dtype))
     p.lanes_log2++;

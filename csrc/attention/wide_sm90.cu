@@ -296,12 +296,12 @@ static __global__ void __launch_bounds__(THREADS, 1)
     fence_mbarrier_init();
   }
   __syncthreads();
-  await_previous_kernel();
-  release_next_kernel();
+  begin_kernel(params.hopper.problem);
   const int warp = uniform_warp_index();
   if (warp >= ROWS / 16) {
     give_up_registers<56>();
     if (warp == ROWS / 16) produce<PASS>(params.hopper, shared);
+    end_kernel(params.hopper.problem);
   } else {
     claim_registers<224>();
     Counts counts = {};
