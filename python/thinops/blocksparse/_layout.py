@@ -43,9 +43,10 @@ class Layout:
     def _pattern_on(self, device: torch.device) -> Tensor:
         """The contiguous bool [H, R, C] pattern, which the caller must not change."""
         if torch.compiler.is_compiling() or _dispatch_modes() or device.type == "meta":
-            copy: Tensor = _copy_pattern.registered(self._key, device)
-            return copy
-        return self._plans.on(device, _pattern_itself)[0]
+            pattern: Tensor = _copy_pattern.registered(self._key, device)
+        else:
+            (pattern,) = self._plans.on(device, _pattern_itself)
+        return pattern
 
     def __getstate__(self) -> dict[str, Any]:
         return {"format": _PICKLE_FORMAT, "pattern": self.pattern, "block": self.block}
@@ -63,6 +64,16 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"Layout(shape={self.shape}, block={self.block}, nnz={self.nnz})"
+
+
+class LayoutOperation:
+    """The attributes that matmul and softmax share. `layout` is what the constructor was given."""
+
+    def __init__(self, layout: Layout | PatternLike, block: int | None) -> None:
+        self._layout = as_layout(layout, block)
+        self.layout = layout
+        self.block = self._layout.block
+        self.spdims = self._layout.shape
 
 
 def check_block(block: int) -> int:
@@ -100,7 +111,7 @@ def _as_bools(pattern: PatternLike) -> Pattern:
     # An additive mask of 0 and -inf would otherwise be read upside down.
     if not (pattern >= 0).all():
         raise ValueError("layout must hold 0 for absent and 1 for stored blocks, got NaN or < 0")
-    return np.ascontiguousarray(pattern[None] if pattern.ndim == 2 else pattern) != 0
+    return np.array(pattern != 0, np.bool_, order="C", ndmin=3)
 
 
 def _pattern_itself(pattern: Pattern, block: int) -> tuple[Pattern]:

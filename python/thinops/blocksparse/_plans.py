@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 Pattern = NDArray[np.bool_]
-Planner = Callable[[Pattern, int], tuple[NDArray[Any], ...]]
+Plan = tuple[Any, ...]  # tables and numbers
+Planner = Callable[[Pattern, int], Plan]
 
 _alive: weakref.WeakValueDictionary[str, "Plans"] = weakref.WeakValueDictionary()
 _kept: set["Plans"] = set()
@@ -29,11 +29,12 @@ class Plans:
         self.pattern = pattern
         self.block = block
         self.nnz = int(np.count_nonzero(pattern))
-        self._arrays: dict[Planner, tuple[NDArray[Any], ...]] = {}
-        self._tensors: dict[tuple[Planner, torch.device], tuple[Tensor, ...]] = {}
+        self.sizes: tuple[int, ...] = (*pattern.shape, block, self.nnz)
+        self._arrays: dict[Planner, Plan] = {}
+        self._tensors: dict[tuple[Planner, torch.device], Plan] = {}
 
-    def on(self, device: torch.device, planner: Planner) -> tuple[Tensor, ...]:
-        """The arrays of `planner(pattern, block)`, as tensors on `device`."""
+    def on(self, device: torch.device, planner: Planner) -> Plan:
+        """`planner(pattern, block)`, with its arrays as tensors on `device`."""
         capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         if capturing:
             self.keep_forever()
@@ -51,16 +52,26 @@ class Plans:
             self._arrays[planner] = planner(self.pattern, self.block)
         return self._tensors.setdefault((planner, device), _upload(self._arrays[planner], device))
 
+    def prepare(self, device: torch.device | str | None, *planners: Planner) -> None:
+        """Uploads plans ahead of their use, if the device is one that exists."""
+        where = torch.device(device) if device is not None else None
+        if where and (where.type == "cpu" or (where.type == "cuda" and torch.cuda.is_available())):
+            for planner in planners:
+                self.on(where, planner)
+
     def keep_forever(self) -> None:
         """For graphs, traced or captured, which outlive the Layout without telling us."""
         _kept.add(self)
 
 
-def _upload(arrays: tuple[NDArray[Any], ...], device: torch.device) -> tuple[Tensor, ...]:
+def _upload(plan: Plan, device: torch.device) -> Plan:
+    def move(part: Any) -> Any:
+        return torch.from_numpy(part).to(device) if isinstance(part, np.ndarray) else part
+
     # The tensors outlast this call, so they must escape the caller's tracing and inference modes
     # and the memory pool of its CUDA graphs. All of those belong to a thread.
     with ThreadPoolExecutor(1) as pool:
-        return tuple(pool.map(lambda array: torch.from_numpy(array).to(device), arrays))
+        return tuple(pool.map(move, plan))
 
 
 def plans_for(pattern: Pattern, block: int) -> Plans:

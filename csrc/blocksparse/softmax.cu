@@ -1,0 +1,260 @@
+// Block-sparse softmax on CUDA, forward and backward.
+//
+// A block of threads takes a few neighbouring rows, which are contiguous within each stored block:
+// a segment. Threads read 16-byte vectors, segment after segment, so each keeps to one row and one
+// place in it. They park them in slots of shared memory, which holds more than registers can, go
+// over them once to sum and again to store. Rows too long for the slots go by in rounds, and all
+// rounds but the last are read twice.
+#include "blocksparse/softmax.h"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/vector.cuh"
+
+constexpr int MAX_THREADS = 512, MAX_ROWS = 16, VECTORS_PER_THREAD = 12;
+constexpr int MAX_SLOT_BYTES = 96 * 1024;
+
+struct Softmax {
+  SoftmaxParams p;
+  float scale;
+  int row_shift, segment_shift;  // log2 of the vectors in a block's row, and in a segment
+  int part_shift;                // log2 of the segments in a block
+  uint32_t parts_per_batch;
+  int round_blocks;  // stored blocks in a round
+};
+
+// A thread's share of a row: one vector in every `stride`-th stored block from `first` on.
+struct Share {
+  int64_t z;
+  int offset;      // of the vector in its block
+  int head, m, n;  // n within a block
+  int first, end, stride, rounds;
+  int diagonal;  // the first block that the causal mask reaches
+};
+
+template <typename T>
+DEVICE Share find_share(const Softmax &s) {
+  const uint32_t index = blockIdx.x % s.parts_per_batch, block_row = index >> s.part_shift;
+  const uint32_t part = index & ((1 << s.part_shift) - 1), rows = s.p.layout.rows;
+  const int vector = (part << s.segment_shift) + (threadIdx.x & ((1 << s.segment_shift) - 1));
+  const Span blocks = row_blocks(&s.p, block_row);
+  return {blockIdx.x / s.parts_per_batch,
+          vector * VECTOR_LENGTH<T>,
+          (int)(block_row / rows),
+          (int)(block_row % rows * s.p.layout.block) + (vector >> s.row_shift),
+          (vector & ((1 << s.row_shift) - 1)) * VECTOR_LENGTH<T>,
+          blocks.first + (int)(threadIdx.x >> s.segment_shift),
+          blocks.first + blocks.count,
+          (int)(blockDim.x >> s.segment_shift),
+          blocks.count <= s.round_blocks ? 1 : (blocks.count - 1) / s.round_blocks + 1,
+          s.p.causal ? row_at(&s.p, block_row)[ROW_DIAGONAL] : INT32_MAX};
+}
+
+template <typename T>
+DEVICE uint4 *vector_at(const Tensor &t, const Share &share, int block) {
+  T *first = (T *)t.data + share.z * t.stride[0] + share.offset;
+  return (uint4 *)(first + (int64_t)block * (int)t.stride[1]);
+}
+
+// Calls visit(block, slot) for the thread's vectors in a round.
+template <typename Visit>
+DEVICE void for_each_slot(const Softmax &s, const Share &share, int round, Visit visit) {
+  const int first = share.first + round * s.round_blocks;
+  const int end = min(share.end, first + s.round_blocks);
+  uint32_t slot = shared_address(dynamic_shared()) + threadIdx.x * 16;
+#pragma unroll 2
+  for (int block = first; block < end; block += share.stride, slot += blockDim.x * 16) {
+    visit(block, slot);
+  }
+}
+
+// Backward keeps y this far behind dy.
+DEVICE uint32_t second_slots(const Softmax &s) { return s.round_blocks << (s.segment_shift + 4); }
+
+template <typename T, bool BACKWARD>
+DEVICE void load_round(const Softmax &s, const Share &share, int round) {
+  for_each_slot(s, share, round, [&](int block, uint32_t slot) {
+    copy_async(slot, vector_at<T>(s.p.in, share, block));
+    if (BACKWARD) copy_async(slot + second_slots(s), vector_at<T>(s.p.y, share, block));
+  });
+  copy_async_commit();
+  copy_async_wait<0>();
+}
+
+// A sum of exponentials, sum * e^top. Plain sums have a top of zero.
+struct Total {
+  float top, sum;
+};
+
+DEVICE float exp_of(float x) { return fast_exp2(x * LOG2_E); }
+// What to subtract from logits: their largest, unless all are -inf.
+DEVICE float finite_top(float top) { return top == -INFINITY ? 0 : top; }
+DEVICE float sum_below(Total total, float top) {
+  return total.sum * exp_of(total.top - finite_top(top));
+}
+
+// Merges the totals of the lanes that agree in the bits of `row_lanes`.
+template <bool EXPONENTIAL>
+DEVICE Total merge_lanes(Total own, int row_lanes) {
+  Total total = own;
+  if constexpr (EXPONENTIAL) {
+#pragma unroll
+    for (int bit = 1; bit < 32; bit *= 2) {
+      total.top = fmaxf(total.top, __shfl_xor_sync(ALL_LANES, total.top, bit & ~row_lanes));
+    }
+    total.sum = sum_below(own, total.top);
+  }
+#pragma unroll
+  for (int bit = 1; bit < 32; bit *= 2) {
+    const float other = __shfl_xor_sync(ALL_LANES, total.sum, bit);
+    total.sum += bit & row_lanes ? 0 : other;
+  }
+  return total;
+}
+
+// Merges the totals of all threads that share this thread's row.
+template <bool EXPONENTIAL>
+DEVICE Total row_total(const Softmax &s, Total total) {
+  const int row_lanes = (1 << s.segment_shift) - (1 << s.row_shift), lane = threadIdx.x % 32;
+  total = merge_lanes<EXPONENTIAL>(total, row_lanes);
+  if (blockDim.x == 32) return total;
+  const int warps = blockDim.x / 32, row = (lane & row_lanes) >> s.row_shift;
+  Total *totals =
+      (Total *)(dynamic_shared() + (EXPONENTIAL ? 1 : 2) * second_slots(s)) + row * warps;
+  if ((lane & ~row_lanes) == 0) totals[threadIdx.x / 32] = total;
+  __syncthreads();
+  for (int w = 0; EXPONENTIAL && w < warps; w++) total.top = fmaxf(total.top, totals[w].top);
+  total.sum = 0;
+  for (int w = 0; w < warps; w++) {
+    total.sum += EXPONENTIAL ? sum_below(totals[w], total.top) : totals[w].sum;
+  }
+  return total;
+}
+
+template <typename T, bool RELATIVE>
+DEVICE void load_logits(const Softmax &s, const Share &share, int block, uint32_t slot, float *x) {
+  unpack_vector<T>(load_shared(slot), x);
+  // Rounded here, so that both passes see the same logits however the compiler fuses them.
+#pragma unroll
+  for (int e = 0; e < VECTOR_LENGTH<T>; e++) x[e] = fmaf(x[e], s.scale, 0.0F);
+  if (!RELATIVE && block < share.diagonal) return;
+  const int64_t n = first_column(&s.p, block) + share.n;
+  const int visible = s.p.causal ? clamp64(share.m - n, -1, VECTOR_LENGTH<T>) : VECTOR_LENGTH<T>;
+#pragma unroll
+  for (int e = 0; e < VECTOR_LENGTH<T>; e++) {
+    const int64_t at = RELATIVE ? relative_offset(&s.p, share.z, share.head, share.m, n + e) : -1;
+    if (at >= 0) x[e] += to_float(((const T *)s.p.relative.data)[at]);
+    if (e > visible) x[e] = -INFINITY;
+  }
+}
+
+template <typename T, bool RELATIVE>
+static __global__ void __launch_bounds__(MAX_THREADS, 2)
+    softmax_fwd(const __grid_constant__ Softmax s) {
+  const Share share = find_share<T>(s);
+  float x[VECTOR_LENGTH<T>];
+  Total total = {-INFINITY, 0};
+  for (int round = 0; round < share.rounds; round++) {
+    load_round<T, false>(s, share, round);
+    for_each_slot(s, share, round, [&](int block, uint32_t slot) {
+      load_logits<T, RELATIVE>(s, share, block, slot, x);
+      float top = total.top;
+#pragma unroll
+      for (int e = 0; e < VECTOR_LENGTH<T>; e++) top = fmaxf(top, x[e]);
+      total = {top, sum_below(total, top)};
+#pragma unroll
+      for (int e = 0; e < VECTOR_LENGTH<T>; e++) total.sum += exp_of(x[e] - finite_top(top));
+    });
+  }
+  total = row_total<true>(s, total);
+  const float factor = fast_reciprocal(total.sum);
+  for (int round = share.rounds - 1; round >= 0; round--) {
+    if (round < share.rounds - 1) load_round<T, false>(s, share, round);
+    for_each_slot(s, share, round, [&](int block, uint32_t slot) {
+      load_logits<T, RELATIVE>(s, share, block, slot, x);
+#pragma unroll
+      for (int e = 0; e < VECTOR_LENGTH<T>; e++) x[e] = exp_of(x[e] - total.top) * factor;
+      *vector_at<T>(s.p.out, share, block) = pack_vector<T>(x);
+    });
+  }
+}
+
+template <typename T, bool RELATIVE>
+static __global__ void __launch_bounds__(MAX_THREADS, 2)
+    softmax_bwd(const __grid_constant__ Softmax s) {
+  const Share share = find_share<T>(s);
+  float dy[VECTOR_LENGTH<T>], y[VECTOR_LENGTH<T>], mean = 0;
+  const auto unpack = [&](uint32_t slot) {
+    unpack_vector<T>(load_shared(slot), dy);
+    unpack_vector<T>(load_shared(slot + second_slots(s)), y);
+  };
+  for (int round = 0; round < share.rounds; round++) {
+    load_round<T, true>(s, share, round);
+    for_each_slot(s, share, round, [&](int, uint32_t slot) {
+      unpack(slot);
+#pragma unroll
+      for (int e = 0; e < VECTOR_LENGTH<T>; e++) mean += dy[e] * y[e];
+    });
+  }
+  mean = row_total<false>(s, {0, mean}).sum;
+  for (int round = share.rounds - 1; round >= 0; round--) {
+    if (round < share.rounds - 1) load_round<T, true>(s, share, round);
+    for_each_slot(s, share, round, [&](int block, uint32_t slot) {
+      unpack(slot);
+      const int64_t n = RELATIVE ? first_column(&s.p, block) + share.n : 0;
+#pragma unroll
+      for (int e = 0; e < VECTOR_LENGTH<T>; e++) {
+        const float gradient = y[e] * (dy[e] - mean);
+        const int64_t at =
+            RELATIVE ? relative_offset(&s.p, share.z, share.head, share.m, n + e) : -1;
+        if (at >= 0) ((T *)s.p.relative.data)[at] = from_float<T>(gradient);
+        dy[e] = gradient * s.scale;
+      }
+      if (given(&s.p.out)) *vector_at<T>(s.p.out, share, block) = pack_vector<T>(dy);
+    });
+  }
+}
+
+static int log2_of(int64_t power) { return __builtin_ctzll(power); }
+
+// `tensors` are read: one forward, two backward.
+static Grid divide_work(const SoftmaxParams *p, int tensors, Softmax *s) {
+  const LayoutSizes &layout = p->layout;
+  const int64_t block_rows = layout.heads * layout.rows, longest = max64(p->longest, 1);
+  const int64_t row_vectors = layout.block * dtype_size(p->in.dtype) / 16;
+  // A few very long rows go in rounds rather than have all rows take their room.
+  const int64_t blocks =
+      clamp64(2 * ceil_div(layout.nnz, block_rows), ceil_div(longest, 4), longest);
+  // A segment is 128 bytes at least, and more if rows are so short that a warp would lack work.
+  int64_t segment = max64(row_vectors, 8);
+  while (segment < 32 && tensors * blocks * segment <= 256) segment *= 2;
+  const int64_t threads =
+      min64(round_up(ceil_div(tensors * blocks * segment, VECTORS_PER_THREAD), 32), MAX_THREADS);
+  const int64_t slots =
+      min64(ceil_div(blocks * segment, threads), MAX_SLOT_BYTES / (tensors * threads * 16));
+  const int part_shift = log2_of(layout.block * row_vectors / segment);
+  *s = {*p,
+        (float)p->scale,
+        log2_of(row_vectors),
+        log2_of(segment),
+        part_shift,
+        (uint32_t)(block_rows << part_shift),
+        (int)(slots * threads / segment)};
+  const int64_t bytes = tensors * slots * threads * 16 + threads / 32 * MAX_ROWS * sizeof(Total);
+  return {p->in.shape[0] * (block_rows << part_shift), (int)threads, (int)bytes};
+}
+
+Status softmax_fwd_cuda(const SoftmaxParams *p, const Call *call) {
+  Softmax s;
+  const Grid grid = divide_work(p, 1, &s);
+  return WITH_FLOAT_TYPE(p->in.dtype, given(&p->relative)
+                                          ? launch<softmax_fwd<T, true>>(call, grid, s)
+                                          : launch<softmax_fwd<T, false>>(call, grid, s));
+}
+
+Status softmax_bwd_cuda(const SoftmaxParams *p, const Call *call) {
+  Softmax s;
+  const Grid grid = divide_work(p, 2, &s);
+  return WITH_FLOAT_TYPE(p->in.dtype, given(&p->relative)
+                                          ? launch<softmax_bwd<T, true>>(call, grid, s)
+                                          : launch<softmax_bwd<T, false>>(call, grid, s));
+}

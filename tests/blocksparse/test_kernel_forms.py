@@ -1,0 +1,90 @@
+"""Each form of the kernels on its own, with small integers, so that results are exact.
+
+Between them the forms use every swizzle and operand order of wgmma, TMA's loads and
+stores, and both kinds of stmatrix. A wrong convention fails exactly the cases that name it.
+"""
+
+import pytest
+import torch
+
+from tests.blocksparse.common import flags_id, operand_shapes
+from thinops import blocksparse
+from thinops._extension import C
+from thinops.reference import blocksparse as reference
+
+pytestmark = pytest.mark.usefixtures("tiled")
+
+# A block size, and the run that the plan should have.
+PLANS = {f"block{b}-run{r}": (b, r) for b, r in [(16, 64), (32, 64), (64, 64), (32, 32), (16, 16)]}
+
+
+def pattern_for(plan):
+    block, run = PLANS[plan]
+    pattern = torch.ones(1, 256 // block, 256 // block, dtype=torch.bool)
+    if run == block:
+        pattern[:, ::2] = pattern[:, :, ::2] = False
+    return pattern
+
+
+def multiprocessors(device):
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).multi_processor_count
+    return 4  # the emulator's
+
+
+def assert_exact(pattern, block, mode, flags, batch, free, device):
+    shapes = operand_shapes(pattern, block, mode, flags, batch, free)
+    a, b = (torch.randint(-1, 2, shape, device=device).half() for shape in shapes)
+    expected = reference.matmul(a.float(), b.float(), pattern, block, mode, *flags)
+    actual = blocksparse.matmul(pattern, block, mode, None, *flags)(a, b)
+    torch.testing.assert_close(actual.float(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_patterns_get_the_plans_that_they_stand_for(plan, transposed):
+    block, run = PLANS[plan]
+    _, outline = C.plan_product(pattern_for(plan).numpy(), block, transposed)
+    assert outline[0] == run
+
+
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("mode", ["dsd", "sdd"])
+@pytest.mark.parametrize(
+    "flags",
+    [(False, True, False), (False, False, False), (True, True, False), (True, False, True)],
+    ids=flags_id,
+)
+def test_operand_orders(device, plan, mode, flags):
+    assert_exact(pattern_for(plan), PLANS[plan][0], mode, flags, 1, 128, device)
+
+
+@pytest.mark.parametrize("mode", ["dsd", "sdd"])
+def test_more_than_32_tiles_for_each_multiprocessor(device, mode):
+    pattern = torch.ones(1, 1, 1, dtype=torch.bool)
+    assert_exact(pattern, 16, mode, (False, False, False), 35 * multiprocessors(device), 8, device)
+
+
+@pytest.mark.parametrize(("mode", "trans_a"), [("sdd", False), ("sdd", True), ("dds", False)])
+def test_operands_that_are_transposed_for_gathering(device, mode, trans_a):
+    """Scattered blocks of 16, whose lines are read often, with a ragged free axis."""
+    # Every other line of the gathered operand is read 16 times or more: by panels, or by tiles.
+    pattern = torch.zeros((1, 8, 256) if trans_a else (1, 128, 16), dtype=torch.bool)
+    pattern[:, :, ::2] = True
+    pattern = pattern if mode == "sdd" else pattern.mT.contiguous()
+    assert_exact(pattern, 16, mode, (trans_a, trans_a, False), 1, 517 if trans_a else 261, device)
+
+
+@pytest.mark.parametrize("width", [64, 128, 192, 256])
+@pytest.mark.parametrize("mode", ["dsd", "sdd"])
+@pytest.mark.parametrize("trans_b", [False, True])
+@pytest.mark.parametrize("block", [16, 64])
+def test_tile_widths(device, width, mode, trans_b, block):
+    """A batch that fills every multiprocessor twice makes one tile of the whole width best."""
+    columns = width if mode == "sdd" else 320
+    pattern = torch.zeros(1, 128 // block, 2 * columns // block, dtype=torch.bool)
+    pattern[:, :, ::2] = True
+    free = 320 if mode == "sdd" else width
+    assert_exact(
+        pattern, block, mode, (False, trans_b, False), 2 * multiprocessors(device), free, device
+    )
