@@ -1,0 +1,158 @@
+"""Block-sparse products and softmax in fp16, on square matrices.
+
+The ceiling of a product is cuBLAS on the same matrices made dense, so sparsity has paid wherever
+that ratio is above 1. docs/blocksparse.md says how to get Triton's old kernels as a peer.
+"""
+
+import functools
+import time
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from benchmarks.harness import Bench, Case, Ceiling, relative_error, with_backward
+from thinops import blocksparse
+from thinops.reference import blocksparse as reference
+
+BLOCKS = (16, 32, 64, 128)
+MODES = ("dsd", "dds", "sdd")
+SIZES = (128, 256, 512, 1024, 2048, 3072, 4096, 6144)
+DENSITIES = (0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.8)
+
+
+def make_pattern(case: Case) -> Tensor:
+    """Dense, tril, or the diagonal and a random share of the blocks."""
+    side, kind = case["size"] // case["block"], case["layout"]
+    ones = torch.ones(1, side, side, dtype=torch.bool)
+    if isinstance(kind, str):
+        return ones.tril() if kind == "tril" else ones
+    return (torch.rand(1, side, side) < kind) | torch.eye(side, dtype=torch.bool)
+
+
+def random(bench: Bench, *shape: int) -> Tensor:
+    return torch.randn(shape, device=bench.device, dtype=torch.float16, requires_grad=True)
+
+
+def lazily(make: Callable[[], Callable[..., Tensor]], *inputs: Tensor) -> Callable[[], Tensor]:
+    op = functools.cache(make)
+    return lambda: op()(*inputs)
+
+
+def in_float32(function: Callable[..., Tensor], *inputs: Tensor) -> Callable[[], Tensor]:
+    return lambda: function(*(x.float() for x in inputs))
+
+
+def product(bench: Bench, case: Case, triton: ModuleType | None, *, backward: bool) -> None:
+    pattern, block, mode, size = make_pattern(case), case["block"], case["mode"], case["size"]
+    layout = blocksparse.Layout(pattern, block)
+    shapes = {"s": (1, layout.nnz, block, block), "d": (1, 1, size, size)}
+    grad, a, b = (random(bench, *shapes[letter]) for letter in mode)
+    left, right = (
+        (blocksparse.densify_tensor(x, layout) if letter == "s" else x).detach()[0, 0]
+        for x, letter in ((a, mode[1]), (b, mode[2]))
+    )
+    ours = lazily(lambda: blocksparse.matmul(layout, mode=mode), a, b)
+    exact = in_float32(lambda a, b: reference.matmul(a, b, pattern, block, mode), a, b)
+    theirs = triton and lazily(lambda: triton.matmul(pattern.long(), block, mode, a.device), a, b)
+    peers = {"Triton": theirs}
+    if bench.on_gpu and mode == "dsd" and size == 4096:
+        peers["torch BSR"] = lazily(lambda: left.to_sparse_bsr(block).__matmul__, right)
+    flops = 2 * size * layout.nnz * block**2
+    with torch.no_grad():
+        forward = bench.compare(
+            "forward",
+            ours,
+            check=lambda c: relative_error(c, exact()),
+            tolerance=2e-3,
+            peers=peers,
+            ceiling=Ceiling("cuBLAS", lambda: left @ right) if bench.on_gpu else None,
+            flops=flops,
+        )
+    if not backward:
+        return
+    both = bench.compare(
+        "forward+backward",
+        with_backward(ours, [a, b], grad),
+        check=lambda got: relative_error(got, with_backward(exact, [a, b], grad.float())()),
+        tolerance=2e-3,
+        peers={"Triton": with_backward(theirs, [a, b], grad)},
+        flops=3 * flops,
+    )
+    if forward and both and forward.ms and both.ms:
+        bench.note(f"backward takes {both.ms / forward.ms - 1:.2f} forwards")
+
+
+def softmax(bench: Bench, case: Case, triton: ModuleType | None) -> None:
+    pattern, block = make_pattern(case), case["block"]
+    causal = case["layout"] == "tril"
+    a, grad = (random(bench, 1, int(pattern.sum()), block, block) for _ in range(2))
+
+    def call_of(module: ModuleType) -> Callable[[], Tensor]:
+        op = functools.cache(lambda: module.softmax(pattern.long(), block, a.device))
+        return lambda: op()(a, is_causal=causal)
+
+    ours, theirs = call_of(blocksparse), triton and call_of(triton)
+    exact = in_float32(lambda a: reference.softmax(a, pattern, block, is_causal=causal), a)
+    with torch.no_grad():
+        bench.compare(
+            "forward",
+            ours,
+            check=lambda y: relative_error(y, exact()),
+            tolerance=2e-3,
+            peers={"Triton": theirs},
+            ceiling=Ceiling("copy", a.clone),
+            moved_bytes=2 * a.nbytes,
+        )
+    bench.compare(
+        "forward+backward",
+        with_backward(ours, [a], grad),
+        check=lambda got: relative_error(got, with_backward(exact, [a], grad.float())()),
+        tolerance=2e-3,
+        peers={"Triton": with_backward(theirs, [a], grad)},
+        ceiling=Ceiling("2.5 copies", a.detach().clone, times=2.5),
+        moved_bytes=5 * a.nbytes,
+    )
+
+
+def planning(bench: Bench, case: Case) -> None:
+    pattern = make_pattern(case)
+    start = time.perf_counter()
+    blocksparse.matmul(pattern, case["block"], "dsd", bench.device)
+    milliseconds = 1000 * (time.perf_counter() - start)
+    bench.note(f"planning both directions and copying them to the device: {milliseconds:.1f} ms")
+
+
+def grid(
+    layouts: tuple[object, ...], sizes: tuple[int, ...], modes: tuple[str, ...] = ()
+) -> list[Case]:
+    named = [{"mode": mode} for mode in modes] or [{}]
+    return [
+        {**mode, "layout": layout, "size": size, "block": block}
+        for mode in named
+        for layout in layouts
+        for size in sizes
+        for block in BLOCKS
+    ]
+
+
+def run(bench: Bench) -> None:
+    triton = bench.optional("triton_blocksparse")
+    small = grid(("dense",), (256,), MODES)[::4]
+    for case in bench.cases("sizes", gpu=grid(("dense",), SIZES, MODES), cpu=small):
+        product(bench, case, triton, backward=case["size"] in (256, 4096))
+    sparse, small = grid(("tril", 0.1), (4096,), MODES), grid(("tril",), (256,), MODES[:1])
+    for case in bench.cases("layouts", gpu=sparse, cpu=small):
+        product(bench, case, triton, backward=True)
+    sweep, small = grid(DENSITIES, (4096,), MODES[:1]), grid((0.1, 0.5), (256,), MODES[:1])[::4]
+    for case in bench.cases("density", gpu=sweep, cpu=small):
+        product(bench, case, triton, backward=False)
+    rows, small = grid(("dense", "tril"), (1024, 6144)), grid(("tril",), (256,))
+    for case in bench.cases("softmax", gpu=rows, cpu=small):
+        softmax(bench, case, triton)
+    plans = [
+        {"layout": kind, "size": 384 * b, "block": b} for kind in ("dense", 0.3) for b in BLOCKS
+    ]
+    for case in bench.cases("planning", gpu=plans, cpu=plans[:1]):
+        planning(bench, case)
