@@ -15,39 +15,60 @@ DEVICE uint32_t chunk_offset(uint32_t row, uint32_t piece) {
   return piece / 8 * (CHUNK_ROWS * 128) + swizzled(row, piece % 8);
 }
 
-// Starts copying chunk `index` of one head of `t`. position(row) says which row of the sequence
-// goes where; whatever lies outside the sequence or the head is zero.
-template <typename T, int BYTES, int CHUNK_ROWS, typename Position>
-DEVICE void fetch_chunk(char *chunk, const Tensor *t, const Tile &tile, bool keys, int head,
-                        int index, Position position) {
-  constexpr int PIECES = BYTES / 16;
-  const int piece = threadIdx.x % PIECES, column = (index * PIECES + piece) * VECTOR_LENGTH<T>;
+// A thread's 16-byte piece of every row of a chunk. Working this out takes a long chain of
+// instructions, so kernels do it ahead of the barrier that frees the chunk's buffer.
+struct Source {
+  const char *first;  // in row 0 of the sequence
+  int64_t stride;     // in bytes
+  int rows, bytes;    // that exist
+};
+
+template <typename T, int BYTES>
+DEVICE Source find_source(const Problem &p, const Tile &tile, bool keys, int operand, int head,
+                          int index) {
+  const Tensor *t = side_operand(p, keys, operand);
+  const int column = (index * (BYTES / 16) + threadIdx.x % (BYTES / 16)) * VECTOR_LENGTH<T>;
   const int bytes = min(((int)t->shape[3] - column) * (int)sizeof(T), 16);
-  const int length = bytes > 0 ? side_length(tile, keys) : 0;
-  const T *first =
-      (const T *)t->data + offset_of(t, tile.s.batch, side_start(tile, keys), head) + column;
+  const int rows = bytes > 0 ? side_length(tile, keys) : 0;
+  const int64_t offset =
+      rows ? offset_of(t, tile.s.batch, side_start(tile, keys), head) + column : 0;
+  return {(const char *)((const T *)t->data + offset), t->stride[1] * (int64_t)sizeof(T), rows,
+          bytes};
+}
+
+// Starts the copies. position(row) says which row of the sequence goes where; whatever lies outside
+// the sequence or the head is zero.
+template <int BYTES, int CHUNK_ROWS, typename Position>
+DEVICE void fetch_chunk(char *chunk, const Source &source, Position position) {
+  constexpr int PIECES = BYTES / 16, ROWS_AT_ONCE = THREADS / PIECES;
+  const uint32_t to =
+      shared_address(chunk) + chunk_offset<CHUNK_ROWS>(threadIdx.x / PIECES, threadIdx.x % PIECES);
 #pragma unroll
-  for (int pass = 0; pass < CHUNK_ROWS * PIECES / THREADS; pass++) {
-    const int row = pass * (THREADS / PIECES) + threadIdx.x / PIECES, source = position(row);
-    const bool exists = source < length;
-    copy_async(shared_address(chunk) + chunk_offset<CHUNK_ROWS>(row, piece),
-               exists ? first + source * t->stride[1] : t->data, exists ? bytes : 0);
+  for (int first = 0; first < CHUNK_ROWS; first += ROWS_AT_ONCE) {
+    const unsigned row = position(first + threadIdx.x / PIECES);
+    const bool exists = row < (unsigned)source.rows;
+    copy_async(to + first * 128, source.first + (exists ? row : 0) * source.stride,
+               exists ? source.bytes : 0);
   }
 }
 
 template <typename T, Pass PASS, int BYTES>
 DEVICE void fetch_owned(char *chunk, const Problem &p, const Tile &tile, int operand, int index) {
-  fetch_chunk<T, BYTES, ROWS>(chunk, side_operand(p, KEYS_OWN, operand), tile, KEYS_OWN,
-                              own_head<PASS>(p, tile), index,
-                              [&](int row) { return tile.row + row; });
+  const Source source =
+      find_source<T, BYTES>(p, tile, KEYS_OWN, operand, own_head<PASS>(p, tile), index);
+  fetch_chunk<BYTES, ROWS>(chunk, source, [first = tile.row](unsigned row) { return first + row; });
 }
 
 template <typename T, Pass PASS, int BYTES>
-DEVICE void fetch_streamed(char *chunk, const Problem &p, const Tile &tile, const Step &step,
-                           int operand, int index) {
-  fetch_chunk<T, BYTES, COLUMNS>(
-      chunk, side_operand(p, !KEYS_OWN, operand), tile, !KEYS_OWN, streamed_head<PASS>(p, step),
-      index, [&](int row) { return cell_start(step, row / CELL) + row % CELL; });
+DEVICE Source find_streamed(const Problem &p, const Tile &tile, const Step &step, int operand,
+                            int index) {
+  return find_source<T, BYTES>(p, tile, !KEYS_OWN, operand, streamed_head<PASS>(p, step), index);
+}
+
+template <int BYTES>
+DEVICE void fetch_streamed(char *chunk, const Source &source, const Step &step) {
+  fetch_chunk<BYTES, COLUMNS>(
+      chunk, source, [&](unsigned row) { return cell_start(step, row / CELL) + row % CELL; });
 }
 
 template <typename T, int BYTES>

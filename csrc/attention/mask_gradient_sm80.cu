@@ -26,7 +26,8 @@ DEVICE void multiply(const Problem &p, Place at, int operand, Shared *shared,
                      float (&x)[COLUMNS / 2]) {
   for (int index = 0; index < chunk_count<T, BYTES>(side_operand(p, true, operand)); index++) {
     fetch_owned<T, PASS, BYTES>(shared->chunks.owned, p, at.tile, operand, index);
-    fetch_streamed<T, PASS, BYTES>(shared->chunks.streamed, p, at.tile, at.step, operand, index);
+    const Source source = find_streamed<T, PASS, BYTES>(p, at.tile, at.step, operand, index);
+    fetch_streamed<BYTES>(shared->chunks.streamed, source, at.step);
     copy_async_commit();
     copy_async_wait<0>();
     __syncthreads();

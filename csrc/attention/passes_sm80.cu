@@ -46,13 +46,16 @@ static __global__ void __launch_bounds__(THREADS)
   const bool resident = score_phases <= 2;
 
   Buffers filling = {1, 1, 1};
+  // Waits for the phase in flight and starts this one.
   const auto fetch = [&](const Step &step, int phase, bool first_step) {
     const bool scoring = phase < score_phases;
     const int operand = scoring ? phase >= chunks[0] : phase > score_phases || !writes[0];
     const int index = scoring ? phase - operand * chunks[0] : slice;
+    const Source source = find_streamed<T, PASS, BYTES>(p, tile, step, operand, index);
+    copy_async_wait<0>();
+    __syncthreads();
     filling.streamed ^= 1;
-    fetch_streamed<T, PASS, BYTES>(shared.streamed[filling.streamed], p, tile, step, operand,
-                                   index);
+    fetch_streamed<BYTES>(shared.streamed[filling.streamed], source, step);
     if (scoring) filling.owned = resident ? phase : filling.owned ^ 1;
     if (scoring && (first_step || !resident))
       fetch_owned<T, PASS, BYTES>(shared.owned[filling.owned], p, tile, operand, index);
@@ -76,11 +79,9 @@ static __global__ void __launch_bounds__(THREADS)
     int phase = 0;
     const auto next_phase = [&] {
       const Buffers ready = filling;
-      copy_async_wait<0>();
-      __syncthreads();
-      const bool wraps = ++phase == phases;
-      if (!wraps || !(step.flags & LAST_STEP))
-        fetch(wraps ? following : step, wraps ? 0 : phase, first_step && !wraps);
+      Step wanted = step;
+      if (++phase == phases) wanted = following;  // after the last step, all padding
+      fetch(wanted, phase == phases ? 0 : phase, first_step && phase < phases);
       return ready;
     };
     stats.columns = shared.statistics[filling.statistics];
@@ -118,6 +119,8 @@ static __global__ void __launch_bounds__(THREADS)
     step = following;
   }
 
+  copy_async_wait<0>();
+  __syncthreads();
   float factors[2];
   if constexpr (PASS == FORWARD) {
     finish_softmax(p, tile, warp, softmax, slice == 0, factors);
