@@ -38,21 +38,28 @@ Status plan_schedule(Problem *p, Pass pass, int rows, int columns, const Call *c
   return OK;
 }
 
-static bool suits_hopper(const Problem &p) {
+static bool on_hopper(const Problem &p, const Call *call) {
   const Tensor *const operands[] = {&p.a.q, &p.a.k, &p.a.v, &p.a.dout};
   for (const Tensor *t : operands) {
     if (given(t) && (!can_map(t) || t->stride[1] * 2 >= MAX_PACKED_ROW_BYTES)) return false;
   }
-  return p.a.q.dtype != F32 && !given(&p.a.seed);
+  return call->path == PATH_SM90 && p.a.q.dtype != F32 && !given(&p.a.seed);
 }
 
-static Status run_pass(Problem p, Pass pass, const Call *call) {
-  for (int output = 0; output < 2; output++)
-    p.output_vectors[output] = rows_are_vectors(pass_output(p, pass, output));
-  if (call->path != PATH_SM90 || !suits_hopper(p)) return attention_sm80(p, pass, call);
-  if (is_wide(p, pass)) {
-    return ON_SM90(attention_wide_sm90(p, pass, call));
+// Takes the pass's scratch, and zeroes the rows of its outputs that belong to no sequence.
+static Status prepare_pass(Problem *p, Pass pass, const Call *call) {
+  for (int output = 0; output < 2; output++) {
+    if (!writes_output(*p, pass, output)) continue;
+    const Tensor *t = pass_output(*p, pass, output);
+    p->output_vectors[output] = rows_are_vectors(t);
+    TRY(fill_unpacked_rows(t, pass == KEY_GRADIENT ? &p->a.cu_k : &p->a.cu_q, 0, call));
   }
+  return on_hopper(*p, call) && is_wide(*p, pass) ? ON_SM90(reserve_stash_sm90(p, pass, call)) : OK;
+}
+
+static Status run_pass(const Problem &p, Pass pass, const Call *call) {
+  if (!on_hopper(p, call)) return attention_sm80(p, pass, call);
+  if (is_wide(p, pass)) return ON_SM90(attention_wide_sm90(p, pass, call));
   return ON_SM90(pass == FORWARD ? attention_fwd_sm90(p, call) : attention_bwd_sm90(p, pass, call));
 }
 
@@ -77,30 +84,24 @@ Status attention_fwd_cuda(const AttentionParams *a, const Call *call) {
   Problem p;
   TRY(prepare(&p, a, call));
 
-  TRY(fill_unpacked_rows(&a->o, &a->cu_q, 0, call));
+  TRY(prepare_pass(&p, FORWARD, call));
   TRY(fill_unpacked_rows(&a->lse, &a->cu_q, -INFINITY, call));
   return run_pass(p, FORWARD, call);
 }
 
-// Few keys and large groups would leave most of the GPU idle, so the groups are then split.
-static Status key_gradients(Problem p, const Call *call) {
-  const int64_t tiles = p.a.k.shape[0] * p.a.k.shape[2] * ceil_div(p.a.k.shape[1], 128);
-  const int group = (int)p.group.value;
+// Few keys and large groups would leave most of the GPU idle. The groups are then split, and dk and
+// dv become scratch with a head for each part.
+static Status split_groups(Problem *p, const Call *call) {
+  const int64_t *k = p->a.k.shape, tiles = k[0] * k[2] * ceil_div(k[1], 128);
+  const int group = (int)p->group.value;
   int splits = 1;
   while (splits < group && (tiles * splits < 2 * call->multiprocessors || group % splits)) splits++;
-  p.splits = make_divisor(splits);
-  p.split_heads = group / splits;
-  const Tensor results[2] = {p.a.dk, p.a.dv};
-  Tensor *const parts[2] = {&p.a.dk, &p.a.dv};
-  for (int i = 0; i < 2; i++) {
-    const int64_t *shape = results[i].shape;
-    const int64_t split_shape[4] = {shape[0], shape[1], shape[2] * splits, shape[3]};
-    if (splits > 1 && given(&results[i])) TRY(scratch_tensor(call, F32, 4, split_shape, parts[i]));
-    TRY(fill_unpacked_rows(parts[i], &p.a.cu_k, 0, call));
-  }
-  TRY(run_pass(p, KEY_GRADIENT, call));
-  for (int i = 0; i < 2; i++) {
-    if (splits > 1 && given(&results[i])) TRY(sum_splits(&results[i], parts[i], call));
+  p->splits = make_divisor(splits);
+  p->split_heads = group / splits;
+  Tensor *const outputs[] = {&p->a.dk, &p->a.dv};
+  for (Tensor *t : outputs) {
+    const int64_t shape[4] = {k[0], k[1], k[2] * splits, t->shape[3]};
+    if (splits > 1 && given(t)) TRY(scratch_tensor(call, F32, 4, shape, t));
   }
   return OK;
 }
@@ -109,15 +110,23 @@ Status attention_bwd_cuda(const AttentionParams *a, const Call *call) {
   Problem p;
   TRY(prepare(&p, a, call));
   const bool additive = given(&a->mask) && a->mask.dtype != BOOL;
-  const int64_t queries = element_count(&a->lse);
-  const int64_t floats = queries * (1 + additive);
+  const bool query_pass = given(&a->dq) || additive, key_pass = given(&a->dk) || given(&a->dv);
+  const int64_t queries = element_count(&a->lse), floats = queries * (1 + additive);
   TRY(scratch(call, floats * sizeof(float) + 2 * sizeof(int), (void **)&p.delta));
   p.counters = (int *)(p.delta + floats);
   if (additive) p.correction = p.delta + queries;
+
+  // The allocator relies on stream order, which an independent kernel does not keep. So all scratch
+  // is taken before the delta kernel, which does.
+  Problem keys = p;
+  keys.independent = query_pass && !additive;
+  if (key_pass) TRY(split_groups(&keys, call));
+  if (key_pass) TRY(prepare_pass(&keys, KEY_GRADIENT, call));
+  if (query_pass) TRY(prepare_pass(&p, QUERY_GRADIENT, call));
   TRY(compute_delta(p, call));
-  TRY(fill_unpacked_rows(&a->dq, &a->cu_q, 0, call));
-  if (given(&a->dq) || additive) TRY(run_pass(p, QUERY_GRADIENT, call));
-  p.independent = given(&a->dq) && !additive && !given(&a->cu_q);
-  if (given(&a->dk) || given(&a->dv)) TRY(key_gradients(p, call));
+  if (query_pass) TRY(run_pass(p, QUERY_GRADIENT, call));
+  if (key_pass) TRY(run_pass(keys, KEY_GRADIENT, call));
+  if (keys.splits.value > 1 && given(&a->dk)) TRY(sum_splits(&a->dk, &keys.a.dk, call));
+  if (keys.splits.value > 1 && given(&a->dv)) TRY(sum_splits(&a->dv, &keys.a.dv, call));
   return given(&a->dmask) ? mask_gradient_sm80(p, call) : OK;
 }

@@ -121,7 +121,10 @@ DEVICE bool is_plain(const Problem &p, const Step &step) {
 
 template <typename T>
 DEVICE float precise_tanh(float x) {
-  return is_f32<T> ? tanhf(x) : 1 - 2 * fast_reciprocal(fast_exp2(x * (2 * LOG2_E)) + 1);
+  if (is_f32<T>) return tanhf(x);
+  // The quotient's error is absolute, and a large cap would magnify it.
+  const float series = x - x * x * x * (1.0F / 3);
+  return fabsf(x) < 0.04F ? series : 1 - 2 * fast_reciprocal(fast_exp2(x * (2 * LOG2_E)) + 1);
 }
 
 // Adds term(entry) to each element. Unrolled, this rare work would be most of a kernel's code and

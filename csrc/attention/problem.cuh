@@ -51,6 +51,8 @@ struct Problem {
   // The previous kernel is a QUERY_GRADIENT whose results are not needed, so this one may run
   // beside it.
   bool independent;
+  uint4 *stash;  // attention_wide_sm90's: [blocks][stash_vectors][consumer threads]
+  int stash_vectors;
   float scale, softcap;
   Divisor pool, group;  // the latter is HQ / H
   Divisor splits;   // KEY_GRADIENT cuts each group into this many parts, each a head of dk and dv
@@ -156,6 +158,7 @@ Status attention_sm80(Problem p, Pass pass, const Call *call);
 Status mask_gradient_sm80(const Problem &p, const Call *call);
 Status attention_fwd_sm90(const Problem &p, const Call *call);
 Status attention_bwd_sm90(const Problem &p, Pass pass, const Call *call);
+Status reserve_stash_sm90(Problem *p, Pass pass, const Call *call);
 Status attention_wide_sm90(const Problem &p, Pass pass, const Call *call);
 
 // Head sizes past these take attention_wide_sm90.

@@ -74,7 +74,7 @@ enum Statistic { LSE, DELTA };
 
 struct Statistics {
   float rows[2][2];      // [Statistic][half]
-  float biased_sum[2];   // of the lane's probabilities in steps with biases
+  float sum[2];          // of the lane's probabilities, for Problem.correction
   const float *columns;  // [Statistic][N], in shared memory
 };
 
@@ -146,9 +146,10 @@ DEVICE void finish_gradient(const Problem &p, Place at, Visible visible, Statist
 #pragma unroll
     for (int i = 0; i < COUNT; i++) s[i] = fast_exp2(s[i] * LOG2_E);
     hide(s, at.step, visible, 0);
+  }
+  if (!KEYS_OWN && RARELY(p.correction)) {
 #pragma unroll
-    for (int i = 0; !KEYS_OWN && biased && i < COUNT; i++)
-      stats->biased_sum[fragment_half(i)] += s[i];
+    for (int i = 0; i < COUNT; i++) stats->sum[fragment_half(i)] += s[i];
   }
 #pragma unroll
   for (int i = 0; i < COUNT; i++) dp[i] *= s[i];
@@ -162,8 +163,7 @@ DEVICE void finish_statistics(const Problem &p, const Tile &t, int warp, const S
   for (int h = 0; h < 2; h++) {
     factors[h] = p.scale;
     if (KEYS_OWN || !p.correction) continue;
-    // The sum covers only some of the steps, so only an excess is an error.
-    const float sum = fmaxf(warp_sum<4>(stats.biased_sum[h]), 1);
+    const float total = warp_sum<4>(stats.sum[h]), sum = total > 0 ? total : 1;
     factors[h] *= fast_reciprocal(sum);
     const int row = t.row + 16 * warp + lane_index() / 4 + 8 * h;
     if (store && lane_index() % 4 == 0 && row < t.s.q_length)

@@ -23,12 +23,6 @@ struct Shared {
   Ring<SLOTS> ring;
 };
 
-struct Params {
-  HopperParams hopper;
-  uint4 *stash;       // [blocks][stash_vectors][CONSUMERS]
-  int stash_vectors;  // per thread: a batch of steps, and then the parked outputs
-};
-
 // A step's part of the stash: its weights and, in FORWARD, the softmax's rescaling factors.
 constexpr int WEIGHT_VECTORS = COLUMNS / 16;
 template <Pass PASS>
@@ -235,11 +229,10 @@ DEVICE void replay_batch(float (&out)[2][HALF / 2], Shared &shared, const uint4 
 constexpr int PARKED_VECTORS = SLICE / 8;  // per thread, for one slice
 
 template <typename T, Pass PASS>
-DEVICE void consume_tile(const Params &params, Shared &shared, const Tile &tile, int warp,
+DEVICE void consume_tile(const HopperParams &params, Shared &shared, const Tile &tile, int warp,
                          Counts *counts) {
-  const Problem &p = params.hopper.problem;
-  uint4 *stash =
-      params.stash + ((int64_t)blockIdx.x * params.stash_vectors * CONSUMERS + threadIdx.x);
+  const Problem &p = params.problem;
+  uint4 *stash = p.stash + ((int64_t)blockIdx.x * p.stash_vectors * CONSUMERS + threadIdx.x);
   Softmax softmax = begin_softmax();
   Statistics stats = begin_statistics<PASS>(p, tile, warp);
   for (bool first_batch = true, last_batch = false; !last_batch; first_batch = false) {
@@ -288,7 +281,7 @@ DEVICE void consume_tile(const Params &params, Shared &shared, const Tile &tile,
 
 template <typename T, Pass PASS>
 static __global__ void __launch_bounds__(THREADS, 1)
-    attention_wide(const __grid_constant__ Params params) {
+    attention_wide(const __grid_constant__ HopperParams params) {
   Shared &shared = *(Shared *)dynamic_shared();
   if (threadIdx.x == 0) {
     init_ring(shared.tile_ring, 1, CONSUMERS / 32);
@@ -296,12 +289,12 @@ static __global__ void __launch_bounds__(THREADS, 1)
     fence_mbarrier_init();
   }
   __syncthreads();
-  begin_kernel(params.hopper.problem);
+  begin_kernel(params.problem);
   const int warp = uniform_warp_index();
   if (warp >= ROWS / 16) {
     give_up_registers<56>();
-    if (warp == ROWS / 16) produce<PASS>(params.hopper, shared);
-    end_kernel(params.hopper.problem);
+    if (warp == ROWS / 16) produce<PASS>(params, shared);
+    end_kernel(params.problem);
   } else {
     claim_registers<224>();
     Counts counts = {};
@@ -315,19 +308,31 @@ static __global__ void __launch_bounds__(THREADS, 1)
   }
 }
 
+// Each thread has a batch of steps, and then the parked outputs.
+template <Pass PASS>
+static Status reserve_stash(Problem *p, const Call *call) {
+  TRY(plan_schedule(p, PASS, ROWS, COLUMNS, call));
+  const int64_t blocks = min64(p->schedule.items, call->multiprocessors);
+  const int64_t steps =
+      ceil_div(side_operand(*p, !KEYS_OWN, 0)->shape[1], COLUMNS) * (KEYS_OWN ? p->split_heads : 1);
+  const int64_t slices =
+      ceil_div(output_width<PASS>(*p, 0), SLICE) + ceil_div(output_width<PASS>(*p, 1), SLICE);
+  p->stash_vectors = (int)(min64(steps, BATCH) * STEP_VECTORS<PASS> +
+                           (steps > BATCH ? slices * PARKED_VECTORS : 0));
+  return scratch(call, blocks * p->stash_vectors * CONSUMERS * sizeof(uint4), (void **)&p->stash);
+}
+
+Status reserve_stash_sm90(Problem *p, Pass pass, const Call *call) {
+  if (pass == FORWARD) return reserve_stash<FORWARD>(p, call);
+  return pass == QUERY_GRADIENT ? reserve_stash<QUERY_GRADIENT>(p, call)
+                                : reserve_stash<KEY_GRADIENT>(p, call);
+}
+
 template <Pass PASS>
 static Status launch_wide(const Problem &p, const Call *call) {
-  Params params = {{{}, {}, p}};
+  HopperParams params = {{}, {}, p};
   Grid grid = {0, THREADS, sizeof(Shared), 0, true};
-  TRY(plan_hopper(&params.hopper, PASS, ROWS, COLUMNS, PANEL, 1, call, &grid.blocks));
-  const int64_t steps =
-      ceil_div(side_operand(p, !KEYS_OWN, 0)->shape[1], COLUMNS) * (KEYS_OWN ? p.split_heads : 1);
-  const int64_t slices =
-      ceil_div(output_width<PASS>(p, 0), SLICE) + ceil_div(output_width<PASS>(p, 1), SLICE);
-  params.stash_vectors = (int)(min64(steps, BATCH) * STEP_VECTORS<PASS> +
-                               (steps > BATCH ? slices * PARKED_VECTORS : 0));
-  TRY(scratch(call, grid.blocks * params.stash_vectors * CONSUMERS * sizeof(uint4),
-              (void **)&params.stash));
+  TRY(plan_hopper(&params, PASS, ROWS, COLUMNS, PANEL, 1, call, &grid.blocks));
   return WITH_HALF_TYPE(p.a.q.dtype, launch<attention_wide<T, PASS>>(call, grid, params));
 }
 

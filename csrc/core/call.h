@@ -34,12 +34,14 @@ Status scratch_tensor(const Call *call, Dtype dtype, int ndim, const int64_t *sh
 #ifdef THINOPS_CUDA
 #define ON_CUDA(launch) (launch)
 #else
-#define ON_CUDA(launch) fail(RUNTIME_FAILURE, "thinops was built without CUDA")
+#define ON_CUDA(launch) \
+  ((void)sizeof(launch), fail(RUNTIME_FAILURE, "thinops was built without CUDA"))
 #endif
 #ifdef THINOPS_SM90
 #define ON_SM90(launch) (launch)
 #else
-#define ON_SM90(launch) fail(RUNTIME_FAILURE, "thinops was built without its Hopper kernels")
+#define ON_SM90(launch) \
+  ((void)sizeof(launch), fail(RUNTIME_FAILURE, "thinops was built without its Hopper kernels"))
 #endif
 
 END_C

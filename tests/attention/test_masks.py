@@ -192,3 +192,10 @@ def test_long_sparse_layout(device, block):
     count = length // block
     layout = Layout((torch.rand(2, count, count) < 0.1) | torch.eye(count).bool(), block)
     check(*qkv(device, torch.bfloat16, length, size=128, kv_heads=2), layout=layout)
+
+
+@pytest.mark.parametrize("bias", [-1e6, -1e7, -1e8, -1e9])
+def test_a_bias_that_leaves_no_room_in_the_log_sum_exp(device, bias):
+    q, k, v = qkv(device, torch.bfloat16, 128, size=16, heads=1)
+    mask = torch.full((1, 128), bias, device=device)
+    assert_close(results(q * 0, k, v, mask=mask), results(q * 0, k, v))

@@ -156,3 +156,8 @@ def test_inputs_are_left_as_they_were(device):
     copies = [x.clone() for x in inputs]
     results(*inputs, causal=True)
     torch.testing.assert_close(inputs, copies, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("softcap", [1e3, 1e6, 1e9])
+def test_a_cap_far_above_the_scores(device, softcap):
+    check(*qkv(device, torch.bfloat16, 128, size=16, heads=1), softcap=softcap)
