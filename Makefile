@@ -59,5 +59,5 @@ clean:
 # The CUDA kernels are left to `build`, which unlike pip shows its progress.
 .venv/.installed: pyproject.toml
 	test -x .venv/bin/pip || python3 -m venv .venv
-	THINOPS_NO_CUDA=1 $(PYTHON) -m pip install --editable '.[bench,test,lint]'
+	THINOPS_NO_CUDA=1 THINOPS_WERROR=0 $(PYTHON) -m pip install --editable '.[bench,test,lint]'
 	touch $@
