@@ -1,7 +1,7 @@
 """A small valid call of each public operation, for the tests that hold for all of them.
 
-`SAMPLES[name](make)` gives a function that returns one tensor, and its floating inputs. Sizes differ
-from each other where they can, so that a test can tell the axes apart.
+`SAMPLES[name](make)` gives a function that returns one tensor, and its floating inputs. Sizes
+differ from each other where they can, so that a test can tell the axes apart.
 """
 
 from dataclasses import dataclass
