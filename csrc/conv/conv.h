@@ -36,7 +36,7 @@ typedef struct {
   ConvInputs in;
   Tensor dy, dfinal;
   Tensor dx, dweight, dbias, dinitial;
-  Tensor dresidual;  // dy, zeroed past the last offset
+  Tensor dresidual;  // dy, zeroed for padding
 } ConvBackward;
 
 // Decoding: L new tokens for each of N sequences, whose states are rows of a pool.

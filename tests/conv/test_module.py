@@ -159,3 +159,14 @@ def test_decodes_in_inference_mode(layer, device):
     x = random(2, 5, 8, device=device)
     _, cache = layer(x[:, :4], output_final_state=True)
     torch.testing.assert_close(layer(x[:, 4:], cache=cache)[0], layer(x)[0][:, 4:])
+
+
+@pytest.mark.parametrize("width", [4, 9])
+def test_fla_padding_passes_no_gradient_to_the_residual(device, width):
+    x, weight = random(1, 4, 8, device=device), random(8, width, device=device)
+    residual = torch.randn_like(x).requires_grad_()
+    ids = torch.tensor([[0, 0, -1, -1]], device=device)
+    y, _ = fla_conv.causal_conv1d(x, weight, residual=residual, seq_idx=ids)
+    y.sum().backward()
+    assert not y[0, 2:].any()
+    assert residual.grad[0].T.tolist() == [[1, 1, 0, 0]] * 8

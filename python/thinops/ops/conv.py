@@ -95,14 +95,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None
 def _backward(
     ctx: Any, saved: tuple[Any, ...], dy: Tensor | None, dfinal: Tensor | None
 ) -> Gradients:
-    x, cu_seqlens = saved[0], saved[4]
+    x, _, _, _, cu_seqlens, seq_idx = saved
     if dy is None:
         dy = x.new_zeros(()).expand(x.shape)
     elif ctx.time_contiguous and dy.stride(1) > 1:
         dy = _empty_tokens(x, True).copy_(dy)
     wants = ctx.needs_input_grad[:4]
-    # The residual's gradient is dy itself, unless rows past the last offset must be zeroed.
-    masked = ctx.needs_input_grad[_RESIDUAL] and cu_seqlens is not None
+    # The residual's gradient is dy itself, unless there may be padding to zero.
+    masked = ctx.needs_input_grad[_RESIDUAL] and (cu_seqlens is not None or seq_idx is not None)
     gradients: Gradients = (None,) * 5
     if any(wants) or masked:
         gradients = _backward_op(
