@@ -3,7 +3,7 @@
 //   P = gate * exp(scale * k q^T - lse),   dS = P * (v dout^T - delta),   dv += P dout,   dk += dS
 //   q
 //
-// and dS, transposed, becomes the pair's weights, from which blend.cu forms dq. Blocks of four
+// and dS, transposed, becomes the pair's weights, from which blend.cuh forms dq. Blocks of four
 // warps take items from the queue, hold the piece's dk and dv in registers, and add them to fp32
 // sums at the end. The widest heads take two sweeps over an item, each for half of the columns.
 #pragma once

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "cuda/device.h"
+#include "cuda/tensor_map.h"
 
 #ifdef THINOPS_CUDA
 static int64_t tune(const char *name, int64_t value) {
@@ -17,12 +18,6 @@ static int64_t tune(const char *name, int64_t value) {
 #define FEWEST_ITEM_ROWS 256
 #define ITEMS_PER_MULTIPROCESSOR 8
 
-static Divisor divisor(int by) {
-  int bits = 0;
-  while ((1LL << bits) < by) bits++;
-  return (Divisor){(uint32_t)ceil_div(1LL << (31 + bits), by), 31 + bits};
-}
-
 // The tensor-core kernels address a head's rows by 32-bit counts of 16 bytes.
 static bool within_reach(const Tensor *t) {
   return t->shape[1] * t->stride[1] + t->shape[2] * t->stride[2] < 8LL * UINT32_MAX;
@@ -31,6 +26,13 @@ static bool within_reach(const Tensor *t) {
 static bool on_tensor_cores(const SelectParams *p) {
   return p->q.dtype != F32 && p->indices.shape[3] > 0 && element_count(&p->k) > 0 &&
          within_reach(&p->q) && within_reach(&p->dout);
+}
+
+static bool suits_tma(const Tensor *t) {
+  for (int d = 0; d < t->ndim; d++) {
+    if (t->shape[d] > 1 && t->stride[d] == 0) return false;
+  }
+  return can_map(t);
 }
 
 static Status align_inputs(SelectParams *p, const Call *call) {
@@ -93,13 +95,14 @@ static Status allocate(Plan *plan, const Call *call, bool weights, bool peaks) {
   const int64_t counter_bytes = counters > SHARED_COUNTERS ? 4 * counters * plan->windows : 0;
   void *memory;
   TRY(scratch(call,
-              weight_bytes + peak_bytes + 2 * pair_bytes + item_bytes + queue_bytes + counter_bytes,
+              weight_bytes + peak_bytes + 3 * pair_bytes + item_bytes + queue_bytes + counter_bytes,
               &memory));
   char *next = memory;
   if (weights) plan->weights = carve(&next, weight_bytes);
   if (peaks) plan->peaks = carve(&next, peak_bytes);
   plan->chosen = carve(&next, pair_bytes);
-  plan->entries = carve(&next, pair_bytes);
+  plan->first_keys = carve(&next, pair_bytes);
+ plan->entries = carve(&next, pair_bytes);
   plan->items = carve(&next, item_bytes);
   plan->queues = carve(&next, queue_bytes);
   if (counter_bytes) plan->counters = carve(&next, counter_bytes);
@@ -119,6 +122,12 @@ static Status index_pairs(Plan *plan, const Call *call, bool weights, bool peaks
   size_windows(plan, call);
   TRY(allocate(plan, call, weights, peaks));
   return select_index(plan, call);
+}
+
+static Status select_blend(const Plan *plan, const Call *call, bool forward) {
+  if (call->path == PATH_SM90 && suits_tma(forward ? &plan->p.v : &plan->p.k))
+    return ON_SM90(select_blend_sm90(plan, call, forward));
+  return select_blend_sm80(plan, call, forward);
 }
 
 Status select_fwd_cuda(SelectParams *p, const Call *call) {

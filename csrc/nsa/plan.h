@@ -7,7 +7,7 @@
 //   by piece (scores.cuh, key_gradients.cuh): one piece meets the gathered queries that chose it,
 //   and
 //     each pair's weights (probabilities, or score gradients) go to scratch memory;
-//   by token (blend.cu): neighbouring tokens multiply their weights by the values (or keys), and
+//   by token (blend.cuh): neighbouring tokens multiply their weights by the values (or keys), and
 //     share one load of each piece that any of them chose.
 //
 // A *window* is a run of one KV head's tokens whose queries stay in L2. index.cu sorts each
@@ -26,6 +26,13 @@ typedef struct {
   uint32_t multiplier;
   int shift;
 } Divisor;
+
+static inline Divisor divisor(int by) {
+  int bits = 0;
+  while ((1LL << bits) < by) bits++;
+  const Divisor result = {(uint32_t)ceil_div(1LL << (31 + bits), by), 31 + bits};
+  return result;
+}
 
 HOST_DEVICE int divide(int x, Divisor by) {
   return (int)((uint64_t)(uint32_t)x * by.multiplier >> by.shift);
@@ -61,7 +68,8 @@ typedef struct {
   int lists;            // per piece: 1, or one per warp when the order must repeat
 
   int *chosen;    // [windows, window_pairs]: each pair's piece, or -1
-  int *entries;   // [windows, window_pairs]: the numbers of the window's pairs, sorted by piece
+  int *first_keys;  // [windows, window_pairs]: the first row of that piece in k, or -1
+ int *entries;   // [windows, window_pairs]: the numbers of the window's pairs, sorted by piece
   int *counters;  // [windows, pieces, lists], or NULL if they fit in shared memory
   Item *items;    // [chunks, chunk_items]
   Queue *queues;  // [chunks]
@@ -97,7 +105,8 @@ Status select_scores_sm80(const Plan *plan, const Call *call);
 Status select_scores_sm90(const Plan *plan, const Call *call);
 Status select_key_gradients_sm80(const Plan *plan, const Call *call);
 Status select_key_gradients_sm90(const Plan *plan, const Call *call);
-Status select_blend(const Plan *plan, const Call *call, bool forward);
+Status select_blend_sm80(const Plan *plan, const Call *call, bool forward);
+Status select_blend_sm90(const Plan *plan, const Call *call, bool forward);
 // Without tensor cores, for fp32.
 Status select_plain_fwd(const SelectParams *p, const Call *call);
 Status select_plain_bwd(const Plan *plan, const Call *call);

@@ -36,9 +36,11 @@ DEVICE int64_t offset_of(const Tensor &t, HeadRow row) {
   return offset_of(&t, row.batch, row.token, row.head);
 }
 
+// The checks keep the number of heads under 2^32.
 DEVICE HeadRow head_row(const Tensor &t, int64_t number) {
-  const int64_t token = number / t.shape[2], batch = token / t.shape[1];
-  return {(int)batch, (int)(token - batch * t.shape[1]), (int)(number - token * t.shape[2])};
+  const uint32_t heads = (uint32_t)t.shape[2], tokens = (uint32_t)t.shape[1];
+  const uint32_t token = (uint32_t)number / heads;
+  return {(int)(token / tokens), (int)(token % tokens), (int)((uint32_t)number % heads)};
 }
 
 DEVICE float gate_of(const Branch &branch, HeadRow row) {
@@ -53,24 +55,68 @@ static inline bool outputs_are_vectors(const SelectParams *p) {
   return vectors;
 }
 
-// Writes a run of selection's output `x`, and of the branches' gated sum.
-template <typename T>
-DEVICE void write_gated_sum(const SelectParams &p, HeadRow row, int column, bool padding,
-                            bool vectors, float *x) {
-  const Branch &own = p.branches[0];
-  if (given(&own.o)) store_run<T>(own.o, offset_of(own.o, row), column, vectors, x);
-  const float own_gate = gate_of(own, row);
+// A lane's COUNT runs of 16-bit elements, STEP columns apart. Those past the row's end are skipped.
+template <int COUNT, int STEP>
+DEVICE void load_runs(const Tensor &t, HeadRow row, int column, bool vectors, uint4 *runs) {
+  const uint16_t *from = (const uint16_t *)t.data + offset_of(t, row);
 #pragma unroll
-  for (int i = 0; i < VECTOR_LENGTH<T>; i++) x[i] = padding ? 0 : x[i] * own_gate;
-#pragma unroll
-  for (int b = 1; b < BRANCHES; b++) {
-    const Branch &branch = p.branches[b];
-    if (!given(&branch.o) || padding) continue;
-    float other[VECTOR_LENGTH<T>];
-    const float gate = gate_of(branch, row);
-    load_run<T>(branch.o, offset_of(branch.o, row), column, vectors, other);
-#pragma unroll
-    for (int i = 0; i < VECTOR_LENGTH<T>; i++) x[i] += gate * other[i];
+  for (int i = 0; i < COUNT; i++, column += STEP) {
+    runs[i] = make_uint4(0, 0, 0, 0);
+    if (vectors && column < t.shape[3]) runs[i] = __ldcs((const uint4 *)(from + column));
+#pragma unroll 1
+    for (int c = column + 7; !vectors && c >= column; c--) {
+      const uint4 old = runs[i];
+      const uint32_t bits = c < t.shape[3] ? from[c * t.stride[3]] : 0;
+      runs[i] = make_uint4(old.x << 16 | bits, old.y << 16 | old.x >> 16, old.z << 16 | old.y >> 16,
+                           old.w << 16 | old.z >> 16);
+    }
   }
-  store_run<T>(p.out, offset_of(p.out, row), column, vectors, x);
+}
+
+// `t` is contiguous.
+template <int COUNT, int STEP>
+DEVICE void store_runs(const Tensor &t, HeadRow row, int column, bool vectors, const uint4 *runs) {
+  uint16_t *to = (uint16_t *)t.data + offset_of(t, row);
+#pragma unroll
+  for (int i = 0; i < COUNT; i++, column += STEP) {
+    uint4 run = runs[i];
+    if (vectors && column < t.shape[3]) __stcs((uint4 *)(to + column), run);
+#pragma unroll 1
+    for (int c = column; !vectors && c < min(column + 8, (int)t.shape[3]); c++) {
+      to[c] = (uint16_t)run.x;
+      run = make_uint4(run.x >> 16 | run.y << 16, run.y >> 16 | run.z << 16,
+                       run.z >> 16 | run.w << 16, run.w >> 16);
+    }
+  }
+}
+
+// Writes runs of selection's output, and of the branches' gated sum.
+template <typename T, int COUNT, int STEP>
+DEVICE void write_gated_sum(const SelectParams &p, HeadRow row, int column, bool vectors,
+                            uint4 *runs) {
+  const Branch *branches = p.branches;
+  const bool mixed = given(&branches[0].gate) || given(&branches[1].o) || given(&branches[2].o);
+  if (given(&branches[0].o)) store_runs<COUNT, STEP>(branches[0].o, row, column, vectors, runs);
+  if (mixed && !is_padding(&p.cu_q, row.token, p.q.shape[1])) {
+    uint4 others[BRANCHES - 1][COUNT] = {};
+    float gates[BRANCHES];
+#pragma unroll
+    for (int b = 0; b < BRANCHES; b++) {
+      gates[b] = b == 0 || given(&branches[b].o) ? gate_of(branches[b], row) : 0;
+      if (b > 0 && given(&branches[b].o))
+        load_runs<COUNT, STEP>(branches[b].o, row, column, vectors, others[b - 1]);
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+      float sum[8] = {}, x[8];
+#pragma unroll
+      for (int b = 0; b < BRANCHES; b++) {
+        unpack_vector<T>(b == 0 ? runs[i] : others[b - 1][i], x);
+#pragma unroll
+        for (int e = 0; e < 8; e++) sum[e] += gates[b] * x[e];
+      }
+      runs[i] = pack_vector<T>(sum);
+    }
+  }
+  store_runs<COUNT, STEP>(p.out, row, column, vectors, runs);
 }

@@ -1,6 +1,6 @@
 // Forward, by piece: each pair's weights are 2^(s - peak), where s is the scaled score in base 2.
 //
-// `peak` is the pair's largest s, rounded up to an integer, so that blend.cu can bring pairs to a
+// `peak` is the pair's largest s, rounded up to an integer, so that blend.cuh can bring pairs to a
 // common scale without rounding again. It is stored with the weights' sum. Blocks of four warps
 // take items from the queue, keep the piece in shared memory, and gather 64 query rows at a time.
 #pragma once

@@ -1,0 +1,323 @@
+// The pass by token: o = sum over slots of weights x values, or dq = scale * sum of weights x keys.
+//
+// A block of threads takes *tiles* in turn: 15 warps' rows, and up to 128 columns. A warp's 16 rows
+// are heads of one token, or of two when a group has at most 8, and its lanes stand for their slots.
+// A 16th warp streams the pieces that any of them chose, in rising order, through ring.cuh. More
+// slots than lanes take further rounds. Weights go from global memory to registers, a pair ahead.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "cuda/ptx/pair.cuh"
+#include "nsa/items.cuh"
+#include "nsa/ring.cuh"
+#include "nsa/runs.cuh"
+
+constexpr int BLEND_THREADS = 32 * (CONSUMERS + 1), COLUMNS = 2 * PANEL;
+
+struct BlendParams {
+  TensorMap map;
+  Plan plan;
+  RingShape ring;
+  int token_warps;  // or 0 for two tokens per warp
+  Divisor by_token_warps;
+  int slices, window_tiles, tiles;
+  bool vectors;
+};
+
+struct Tile {
+  int number;  // of its window
+  Window window;
+  int first_warp;  // among the window's
+  Slice slice;
+};
+
+template <bool FORWARD>
+DEVICE Tile tile_of(const BlendParams &params, int turn) {
+  const Plan &plan = params.plan;
+  const int tile = (params.tiles - 1 - turn) / params.slices;  // late tokens have more pieces
+  const int number = plan.chunk * plan.chunk_windows + tile / params.window_tiles;
+  const int column = turn % params.slices * COLUMNS;
+  const Window window = window_of(&plan, number);
+  const int width = (int)(FORWARD ? plan.p.v : plan.p.k).shape[3] - column;
+  return {number, window, tile % params.window_tiles * CONSUMERS,
+          Slice{window.batch, window.head, column, width}};
+}
+
+// The token, within the window, of a warp's upper or lower 8 rows.
+DEVICE int token_of(const BlendParams &params, int warp, int half) {
+  return params.token_warps ? divide(warp, params.by_token_warps) : 2 * warp + half;
+}
+
+// The head, within the group, of this lane's row in that half.
+DEVICE int head_of(const BlendParams &params, int warp, int half) {
+  const int g = threadIdx.x % 32 / 4;
+  if (params.token_warps == 0) return g;
+  return (warp - token_of(params, warp, 0) * params.token_warps) * 16 + 8 * half + g;
+}
+
+DEVICE int round_slots(const BlendParams &params) { return params.token_warps ? 32 : 16; }
+
+// The first row of the piece in this lane's slot.
+DEVICE uint32_t lane_piece(const BlendParams &params, const Tile &tile, int warp, int first_slot) {
+  const Plan &plan = params.plan;
+  const int token = token_of(params, warp, threadIdx.x % 32 / 16);
+  const int slot = first_slot + (threadIdx.x & (round_slots(params) - 1));
+  if (token >= tile.window.tokens || slot >= plan.slots) return NO_PIECE;
+  const int *rows = plan.first_keys + (int64_t)tile.number * plan.window_pairs;
+  return rows[token * plan.slots + slot] & NO_PIECE;
+}
+
+// The warp's least piece from `floor` on.
+DEVICE uint32_t least_from(const uint32_t (&pieces)[CONSUMERS], uint32_t floor) {
+  uint32_t least = NO_PIECE - floor;
+#pragma unroll
+  for (int i = 0; i < CONSUMERS; i++) least = min(least, pieces[i] - floor);
+  return floor + __reduce_min_sync(ALL_LANES, least);
+}
+
+template <bool FORWARD, bool TMA>
+DEVICE void send_round(const BlendParams &params, const Tile &tile, int first_slot, RingCursor &at) {
+  uint32_t pieces[CONSUMERS];
+#pragma unroll
+  for (int i = 0; i < CONSUMERS; i++)
+    pieces[i] = lane_piece(params, tile, tile.first_warp + i, first_slot);
+  uint32_t next = least_from(pieces, 0);
+  do {
+    const uint32_t piece = next;
+    if (piece != NO_PIECE) next = least_from(pieces, piece + 1);
+    send_piece<TMA>(params.ring, at, FORWARD ? params.plan.p.v : params.plan.p.k, &params.map,
+                    tile.slice, piece, next == NO_PIECE);
+  } while (next != NO_PIECE);
+}
+
+// A lane's part of its rows g and g + 8.
+struct Rows {
+  float sums[COLUMNS / 2], peak[2], total[2];
+  uint32_t pair[2];  // the token's first, within the chunk; NO_ROW for an unused row
+  int head[2];
+};
+
+// A warp's next pair.
+struct Pair {
+  uint32_t piece;
+  int last_key;  // within the piece
+  uint32_t weights[4][4];
+  float2 peak[2];
+};
+
+// Takes the least of the lanes' pieces. The rows of the warp's other token get weights of zero.
+template <bool FORWARD>
+DEVICE void fetch_pair(const BlendParams &params, const Rows &rows, int first_slot, int last_key,
+                       uint32_t &own_piece, Pair &pair) {
+  const Plan &plan = params.plan;
+  pair.piece = __reduce_min_sync(ALL_LANES, own_piece);
+  const int lane = __ffs(__ballot_sync(ALL_LANES, own_piece == pair.piece)) - 1;
+  if ((int)threadIdx.x % 32 == lane) own_piece = NO_PIECE;
+  pair.last_key = __shfl_sync(ALL_LANES, last_key, lane) - (int)pair.piece;
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    const bool used =
+        pair.piece != NO_PIECE && rows.pair[r] != NO_ROW && (params.token_warps || lane / 16 == r);
+    const uint32_t number = rows.pair[r] + first_slot + (lane & (round_slots(params) - 1));
+    const uint32_t place = weight_place(plan, number, rows.head[r]);
+#pragma unroll
+    for (int step = 0; step < 4; step++) {
+      uint2 two = make_uint2(0, 0);
+      if (used && 16 * step < plan.piece) two = __ldcs(lane_weights(plan, place + step * plan.group));
+      pair.weights[step][r] = two.x, pair.weights[step][r + 2] = two.y;
+    }
+    pair.peak[r] = make_float2(LOWEST_PEAK, 0);
+    if (FORWARD && used)
+      pair.peak[r] = __ldcs((const float2 *)plan.peaks + (number * plan.group + rows.head[r]));
+  }
+}
+
+// Raises the rows' peaks to cover a pair, and gives the powers of two that scale its weights.
+template <typename T>
+DEVICE void join_softmax(Rows &rows, const float2 *pair, uint32_t *factors) {
+  if (__any_sync(ALL_LANES, pair[0].x > rows.peak[0] || pair[1].x > rows.peak[1])) {
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+      const float peak = fmaxf(rows.peak[r], pair[r].x), decay = fast_exp2(rows.peak[r] - peak);
+      rows.peak[r] = peak, rows.total[r] *= decay;
+#pragma unroll
+      for (int i = 0; i < COLUMNS / 4; i++) rows.sums[i / 2 * 4 + 2 * r + i % 2] *= decay;
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    const float factor = fast_exp2(pair[r].x - rows.peak[r]);
+    rows.total[r] += factor * pair[r].y;
+    factors[r] = pack_pair<T>(factor, factor);
+  }
+}
+
+// sums += a x the stage. Keys past `last_key` have no weight, and read that key's row instead.
+template <typename T, int PANELS, int STEPS>
+DEVICE void add_steps(float *sums, const uint32_t (*a)[4], uint32_t stage, int piece, int first_key,
+                      int last_key) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int step = 0; step < STEPS; step++) {
+    const uint32_t row = stage + swizzled(min(first_key + 16 * step + lane % 16, last_key), lane / 16);
+#pragma unroll
+    for (int n = 0; n < 4 * PANELS; n++) {
+      uint32_t b[4];
+      load_matrices<true>(b, (row ^ n % 4 * 32) + n / 4 * piece * PANEL_ROW_BYTES);
+      mma<T>(sums + 8 * n, a[step], b[0], b[1]);
+      mma<T>(sums + 8 * n + 4, a[step], b[2], b[3]);
+    }
+  }
+}
+
+// The common shapes run without a branch, so that loads from shared memory can lead the products.
+template <typename T, int PANELS>
+DEVICE void add_piece(float *sums, const uint32_t (*a)[4], uint32_t stage, int piece, int last_key) {
+  if (piece == MAX_PIECE) return add_steps<T, PANELS, 4>(sums, a, stage, MAX_PIECE, 0, last_key);
+  add_steps<T, PANELS, 1>(sums, a, stage, piece, 0, last_key);
+  if (piece == 32) add_steps<T, PANELS, 1>(sums, a + 1, stage, 32, 16, last_key);
+}
+
+template <typename T, bool FORWARD, bool TMA>
+DEVICE void receive_round(const BlendParams &params, const Tile &tile, int warp, int first_slot,
+                          RingCursor &at, Rows &rows) {
+  const int token = tile.window.first_token + token_of(params, warp, threadIdx.x % 32 / 16);
+  uint32_t own_piece = lane_piece(params, tile, warp, first_slot), tag;
+  const Place place = query_place(&params.plan.p, token);
+  const int last_key = place.first_key + place.position;
+  const bool wide = tile.slice.width > PANEL;
+  Pair pair;
+  fetch_pair<FORWARD>(params, rows, first_slot, last_key, own_piece, pair);
+  do {
+    tag = receive_tag<TMA>(at);
+    while (pair.piece == (tag & NO_PIECE) && pair.piece != NO_PIECE) {
+      uint32_t a[4][4], factors[2];
+      if (FORWARD) join_softmax<T>(rows, pair.peak, factors);
+#pragma unroll
+      for (int i = 0; i < 16; i++) {
+        const uint32_t two = pair.weights[i / 4][i % 4];
+        a[i / 4][i % 4] = FORWARD ? multiply_pairs<T>(two, factors[i % 2]) : two;
+      }
+      const int last = pair.last_key;
+      fetch_pair<FORWARD>(params, rows, first_slot, last_key, own_piece, pair);
+      const uint32_t stage = stage_address(params.ring, at);
+      if (wide) {
+        add_piece<T, 2>(rows.sums, a, stage, params.ring.piece, last);
+      } else {
+        add_piece<T, 1>(rows.sums, a, stage, params.ring.piece, last);
+      }
+    }
+    release_stage(params.ring, at);
+  } while (!(tag & LAST_TAG));
+}
+
+// Transposes a word of each of four lanes' four.
+DEVICE uint4 gather_in_quad(uint32_t (&w)[4]) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      if (i & bit) continue;
+      const uint32_t got = __shfl_xor_sync(ALL_LANES, upper ? w[i] : w[i + bit], bit);
+      w[i] = upper ? got : w[i], w[i + bit] = upper ? w[i + bit] : got;
+    }
+  }
+  return make_uint4(w[0], w[1], w[2], w[3]);
+}
+
+template <typename T, bool FORWARD>
+DEVICE void write_rows(const BlendParams &params, const Tile &tile, int warp, const Rows &rows) {
+  constexpr int RUNS = COLUMNS / 32;
+  const SelectParams &p = params.plan.p;
+  uint4 runs[2][RUNS];
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    const float factor = !FORWARD ? (float)p.scale : rows.total[r] == 0 ? 0 : 1 / rows.total[r];
+#pragma unroll
+    for (int run = 0; run < RUNS; run++) {
+      const float *sums = rows.sums + 16 * run + 2 * r;
+      uint32_t words[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        words[i] = pack_pair<T>(sums[4 * i] * factor, sums[4 * i + 1] * factor);
+      runs[r][run] = gather_in_quad(words);
+    }
+  }
+  const int column = tile.slice.first_column + threadIdx.x % 4 * 8;
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    if (rows.pair[r] == NO_ROW) continue;
+    const HeadRow row = {tile.window.batch, tile.window.first_token + token_of(params, warp, r),
+                         tile.window.head * params.plan.group + rows.head[r]};
+    if constexpr (FORWARD) {
+      if (column == 0)
+        ((float *)p.lse.data)[offset_of(p.lse, row)] = (rows.peak[r] + log2f(rows.total[r])) * LN_2;
+      write_gated_sum<T, RUNS, 32>(p, row, column, params.vectors, runs[r]);
+    } else {
+      store_runs<RUNS, 32>(p.dq, row, column, params.vectors, runs[r]);
+    }
+  }
+}
+
+template <typename T, bool FORWARD, bool TMA>
+DEVICE void consume_tile(const BlendParams &params, const Tile &tile, RingCursor &at) {
+  const Plan &plan = params.plan;
+  const int warp = tile.first_warp + threadIdx.x / 32;
+  Rows rows = {};
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    const int token = token_of(params, warp, r);
+    rows.head[r] = head_of(params, warp, r), rows.peak[r] = LOWEST_PEAK;
+    const bool used = token < tile.window.tokens && rows.head[r] < plan.group;
+    rows.pair[r] = used ? first_pair(plan, tile.number) + token * plan.slots : NO_ROW;
+  }
+  for (int slot = 0; slot < plan.slots; slot += round_slots(params))
+    receive_round<T, FORWARD, TMA>(params, tile, warp, slot, at, rows);
+  write_rows<T, FORWARD>(params, tile, warp, rows);
+}
+
+template <typename T, bool FORWARD, bool TMA>
+static __global__ void __launch_bounds__(BLEND_THREADS)
+    blend(const __grid_constant__ BlendParams params) {
+  open_ring<TMA>();
+  RingCursor at = {};
+  for (int turn = blockIdx.x; turn < params.tiles; turn += gridDim.x) {
+    const Tile tile = tile_of<FORWARD>(params, turn);
+    if (threadIdx.x < 32 * CONSUMERS) {
+      consume_tile<T, FORWARD, TMA>(params, tile, at);
+    } else {
+      for (int slot = 0; slot < params.plan.slots; slot += round_slots(params))
+        send_round<FORWARD, TMA>(params, tile, slot, at);
+    }
+  }
+  if (!TMA) copy_async_commit(), copy_async_wait<0>();
+}
+
+template <bool TMA>
+static Status launch_blend(const Plan *plan, const Call *call, bool forward) {
+  const SelectParams &p = plan->p;
+  const Tensor *matrix = forward ? &p.v : &p.k;
+  BlendParams params = {{}, *plan};
+  const int box[4] = {1, plan->piece, 1, PANEL};
+  if (TMA) TRY(make_tensor_map(&params.map, matrix, box, PANEL_ROW_BYTES));
+  const int room = (TMA ? call->shared_bytes : 99 * 1024) - (int)sizeof(RingHeader);
+  const int stage_bytes = (matrix->shape[3] > PANEL ? 2 : 1) * plan->piece * PANEL_ROW_BYTES;
+  params.ring = {(int)min64(room / stage_bytes, MOST_STAGES), stage_bytes, plan->piece};
+  params.token_warps = plan->group <= 8 ? 0 : (int)ceil_div(plan->group, 16);
+  params.by_token_warps = divisor((int)max64(params.token_warps, 1));
+  const int64_t warps = params.token_warps ? (int64_t)plan->window_tokens * params.token_warps
+                                           : ceil_div(plan->window_tokens, 2);
+  const int64_t windows =
+      min64(plan->chunk_windows, plan->windows - plan->chunk * plan->chunk_windows);
+  params.slices = (int)ceil_div(matrix->shape[3], COLUMNS);
+  params.window_tiles = (int)ceil_div(warps, CONSUMERS);
+  params.tiles = (int)windows * params.window_tiles * params.slices;
+  params.vectors = forward ? outputs_are_vectors(&p) : rows_are_vectors(&p.dq);
+  // A block alternates between wide and narrow slices only if the blocks' number is odd.
+  const int blocks = call->multiprocessors - (params.slices > 1 && call->multiprocessors % 2 == 0);
+  const Grid grid = {min64(params.tiles, blocks), BLEND_THREADS,
+                     (int)sizeof(RingHeader) + params.ring.stages * stage_bytes};
+  return WITH_HALF_TYPE(p.q.dtype, forward ? launch<blend<T, true, TMA>>(call, grid, params)
+                                           : launch<blend<T, false, TMA>>(call, grid, params));
+}
