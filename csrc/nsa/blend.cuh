@@ -1,9 +1,10 @@
 // The pass by token: o = sum over slots of weights x values, or dq = scale * sum of weights x keys.
 //
 // A block of threads takes *tiles* in turn: 15 warps' rows, and up to 128 columns. A warp's 16 rows
-// are heads of one token, or of two when a group has at most 8, and its lanes stand for their slots.
-// A 16th warp streams the pieces that any of them chose, in rising order, through ring.cuh. More
-// slots than lanes take further rounds. Weights go from global memory to registers, a pair ahead.
+// are heads of one token, or of two when a group has at most 8, and its lanes stand for their
+// slots. A 16th warp streams the pieces that any of them chose, in rising order, through ring.cuh.
+// More slots than lanes take further rounds. Weights go from global memory to registers, a pair
+// ahead.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -76,7 +77,8 @@ DEVICE uint32_t least_from(const uint32_t (&pieces)[CONSUMERS], uint32_t floor) 
 }
 
 template <bool FORWARD, bool TMA>
-DEVICE void send_round(const BlendParams &params, const Tile &tile, int first_slot, RingCursor &at) {
+DEVICE void send_round(const BlendParams &params, const Tile &tile, int first_slot,
+                       RingCursor &at) {
   uint32_t pieces[CONSUMERS];
 #pragma unroll
   for (int i = 0; i < CONSUMERS; i++)
@@ -93,42 +95,67 @@ DEVICE void send_round(const BlendParams &params, const Tile &tile, int first_sl
 // A lane's part of its rows g and g + 8.
 struct Rows {
   float sums[COLUMNS / 2], peak[2], total[2];
-  uint32_t pair[2];  // the token's first, within the chunk; NO_ROW for an unused row
+  uint32_t pair[2];  // the first of the token's round, in the chunk; NO_ROW for an unused row
   int head[2];
 };
 
 // A warp's next pair.
 struct Pair {
   uint32_t piece;
-  int last_key;  // within the piece
-  uint32_t weights[4][4];
+  int lane;  // that stands for its slot
+};
+
+struct Weights {
+  uint32_t a[4][4];
   float2 peak[2];
 };
 
-// Takes the least of the lanes' pieces. The rows of the warp's other token get weights of zero.
-template <bool FORWARD>
-DEVICE void fetch_pair(const BlendParams &params, const Rows &rows, int first_slot, int last_key,
-                       uint32_t &own_piece, Pair &pair) {
-  const Plan &plan = params.plan;
-  pair.piece = __reduce_min_sync(ALL_LANES, own_piece);
-  const int lane = __ffs(__ballot_sync(ALL_LANES, own_piece == pair.piece)) - 1;
+// Takes the least of the lanes' pieces.
+DEVICE Pair take_pair(uint32_t &own_piece) {
+  const uint32_t piece = __reduce_min_sync(ALL_LANES, own_piece);
+  const int lane = (int)__reduce_min_sync(ALL_LANES, own_piece == piece ? threadIdx.x % 32 : 32);
   if ((int)threadIdx.x % 32 == lane) own_piece = NO_PIECE;
-  pair.last_key = __shfl_sync(ALL_LANES, last_key, lane) - (int)pair.piece;
+  return {piece, lane};
+}
+
+// The number of the pair for half r of the rows, or NO_ROW if it belongs to the warp's other token.
+DEVICE uint32_t pair_number(const BlendParams &params, const Rows &rows, Pair pair, int r) {
+  const bool used = (pair.piece != NO_PIECE) & (rows.pair[r] != NO_ROW) &
+                    ((params.token_warps != 0) | (pair.lane / 16 == r));
+  return used ? rows.pair[r] + (pair.lane & (round_slots(params) - 1)) : NO_ROW;
+}
+
+// The four lanes of a row take its four steps.
+template <bool FORWARD>
+DEVICE void prefetch_weights(const BlendParams &params, const Rows &rows, Pair pair) {
+  const Plan &plan = params.plan;
+  const int step = threadIdx.x % 4;
 #pragma unroll
   for (int r = 0; r < 2; r++) {
-    const bool used =
-        pair.piece != NO_PIECE && rows.pair[r] != NO_ROW && (params.token_warps || lane / 16 == r);
-    const uint32_t number = rows.pair[r] + first_slot + (lane & (round_slots(params) - 1));
-    const uint32_t place = weight_place(plan, number, rows.head[r]);
+    const uint32_t number = pair_number(params, rows, pair, r);
+    if (number == NO_ROW) continue;
+    if (16 * step < plan.piece)
+      prefetch_l2(lane_weights(plan, weight_place(plan, number, rows.head[r]) + step * plan.group));
+    if (FORWARD) prefetch_l2((const float2 *)plan.peaks + (number * plan.group + rows.head[r]));
+  }
+}
+
+template <bool FORWARD>
+DEVICE void load_weights(const BlendParams &params, const Rows &rows, Pair pair, Weights &weights) {
+  const Plan &plan = params.plan;
 #pragma unroll
-    for (int step = 0; step < 4; step++) {
+  for (int r = 0; r < 2; r++) {
+    const uint32_t number = pair_number(params, rows, pair, r);
+    const uint2 *from = lane_weights(plan, weight_place(plan, number, rows.head[r]));
+#pragma unroll
+    for (int step = 0; step < 4; step++, from += 4 * plan.group) {
       uint2 two = make_uint2(0, 0);
-      if (used && 16 * step < plan.piece) two = __ldcs(lane_weights(plan, place + step * plan.group));
-      pair.weights[step][r] = two.x, pair.weights[step][r + 2] = two.y;
+      if ((number != NO_ROW) & (16 * step < plan.piece)) two = __ldcs(from);
+      weights.a[step][r] = two.x, weights.a[step][r + 2] = two.y;
     }
-    pair.peak[r] = make_float2(LOWEST_PEAK, 0);
-    if (FORWARD && used)
-      pair.peak[r] = __ldcs((const float2 *)plan.peaks + (number * plan.group + rows.head[r]));
+    weights.peak[r] = make_float2(LOWEST_PEAK, 0);
+    if (FORWARD && number != NO_ROW)
+      weights.peak[r] = __ldcs((const float2 *)plan.peaks + (number * plan.group + rows.head[r]));
   }
 }
 
@@ -159,7 +186,8 @@ DEVICE void add_steps(float *sums, const uint32_t (*a)[4], uint32_t stage, int p
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int step = 0; step < STEPS; step++) {
-    const uint32_t row = stage + swizzled(min(first_key + 16 * step + lane % 16, last_key), lane / 16);
+    const uint32_t row =
+        stage + swizzled(min(first_key + 16 * step + lane % 16, last_key), lane / 16);
 #pragma unroll
     for (int n = 0; n < 4 * PANELS; n++) {
       uint32_t b[4];
@@ -172,13 +200,14 @@ DEVICE void add_steps(float *sums, const uint32_t (*a)[4], uint32_t stage, int p
 
 // The common shapes run without a branch, so that loads from shared memory can lead the products.
 template <typename T, int PANELS>
-DEVICE void add_piece(float *sums, const uint32_t (*a)[4], uint32_t stage, int piece, int last_key) {
+DEVICE void add_piece(float *sums, const uint32_t (*a)[4], uint32_t stage, int piece,
+                      int last_key) {
   if (piece == MAX_PIECE) return add_steps<T, PANELS, 4>(sums, a, stage, MAX_PIECE, 0, last_key);
   add_steps<T, PANELS, 1>(sums, a, stage, piece, 0, last_key);
   if (piece == 32) add_steps<T, PANELS, 1>(sums, a + 1, stage, 32, 16, last_key);
 }
 
-template <typename T, bool FORWARD, bool TMA>
+template <typename T, bool FORWARD, bool TMA, bool EARLY = false>
 DEVICE void receive_round(const BlendParams &params, const Tile &tile, int warp, int first_slot,
                           RingCursor &at, Rows &rows) {
   const int token = tile.window.first_token + token_of(params, warp, threadIdx.x % 32 / 16);
@@ -186,29 +215,35 @@ DEVICE void receive_round(const BlendParams &params, const Tile &tile, int warp,
   const Place place = query_place(&params.plan.p, token);
   const int last_key = place.first_key + place.position;
   const bool wide = tile.slice.width > PANEL;
-  Pair pair;
-  fetch_pair<FORWARD>(params, rows, first_slot, last_key, own_piece, pair);
+  Pair pair = take_pair(own_piece);
+  Weights weights;
+  load_weights<FORWARD>(params, rows, pair, weights);
   do {
     tag = receive_tag<TMA>(at);
     while (pair.piece == (tag & NO_PIECE) && pair.piece != NO_PIECE) {
+      const int last = __shfl_sync(ALL_LANES, last_key, pair.lane) - (int)pair.piece;
+      pair = take_pair(own_piece);
+      if (params.plan.tune & 4) prefetch_weights<FORWARD>(params, rows, pair);
       uint32_t a[4][4], factors[2];
-      if (FORWARD) join_softmax<T>(rows, pair.peak, factors);
+      if (FORWARD) join_softmax<T>(rows, weights.peak, factors);
 #pragma unroll
       for (int i = 0; i < 16; i++) {
-        const uint32_t two = pair.weights[i / 4][i % 4];
+        const uint32_t two = weights.a[i / 4][i % 4];
         a[i / 4][i % 4] = FORWARD ? multiply_pairs<T>(two, factors[i % 2]) : two;
       }
-      const int last = pair.last_key;
-      fetch_pair<FORWARD>(params, rows, first_slot, last_key, own_piece, pair);
+      if (EARLY) load_weights<FORWARD>(params, rows, pair, weights);
       const uint32_t stage = stage_address(params.ring, at);
       if (wide) {
         add_piece<T, 2>(rows.sums, a, stage, params.ring.piece, last);
       } else {
         add_piece<T, 1>(rows.sums, a, stage, params.ring.piece, last);
       }
+      if (!EARLY) load_weights<FORWARD>(params, rows, pair, weights);
     }
     release_stage(params.ring, at);
   } while (!(tag & LAST_TAG));
+#pragma unroll
+  for (int r = 0; r < 2; r++) rows.pair[r] += rows.pair[r] == NO_ROW ? 0 : round_slots(params);
 }
 
 // Transposes a word of each of four lanes' four.
@@ -260,7 +295,7 @@ DEVICE void write_rows(const BlendParams &params, const Tile &tile, int warp, co
   }
 }
 
-template <typename T, bool FORWARD, bool TMA>
+template <typename T, bool FORWARD, bool TMA, bool EARLY = false>
 DEVICE void consume_tile(const BlendParams &params, const Tile &tile, RingCursor &at) {
   const Plan &plan = params.plan;
   const int warp = tile.first_warp + threadIdx.x / 32;
@@ -273,11 +308,11 @@ DEVICE void consume_tile(const BlendParams &params, const Tile &tile, RingCursor
     rows.pair[r] = used ? first_pair(plan, tile.number) + token * plan.slots : NO_ROW;
   }
   for (int slot = 0; slot < plan.slots; slot += round_slots(params))
-    receive_round<T, FORWARD, TMA>(params, tile, warp, slot, at, rows);
+    receive_round<T, FORWARD, TMA, EARLY>(params, tile, warp, slot, at, rows);
   write_rows<T, FORWARD>(params, tile, warp, rows);
 }
 
-template <typename T, bool FORWARD, bool TMA>
+template <typename T, bool FORWARD, bool TMA, bool EARLY = false>
 static __global__ void __launch_bounds__(BLEND_THREADS)
     blend(const __grid_constant__ BlendParams params) {
   open_ring<TMA>();
@@ -285,7 +320,7 @@ static __global__ void __launch_bounds__(BLEND_THREADS)
   for (int turn = blockIdx.x; turn < params.tiles; turn += gridDim.x) {
     const Tile tile = tile_of<FORWARD>(params, turn);
     if (threadIdx.x < 32 * CONSUMERS) {
-      consume_tile<T, FORWARD, TMA>(params, tile, at);
+      consume_tile<T, FORWARD, TMA, EARLY>(params, tile, at);
     } else {
       for (int slot = 0; slot < params.plan.slots; slot += round_slots(params))
         send_round<FORWARD, TMA>(params, tile, slot, at);
@@ -318,6 +353,9 @@ static Status launch_blend(const Plan *plan, const Call *call, bool forward) {
   const int blocks = call->multiprocessors - (params.slices > 1 && call->multiprocessors % 2 == 0);
   const Grid grid = {min64(params.tiles, blocks), BLEND_THREADS,
                      (int)sizeof(RingHeader) + params.ring.stages * stage_bytes};
+  if (TMA && plan->tune & 1)
+    return forward ? launch<blend<bf16, true, TMA, TMA>>(call, grid, params)
+                   : launch<blend<bf16, false, TMA, TMA>>(call, grid, params);
   return WITH_HALF_TYPE(p.q.dtype, forward ? launch<blend<T, true, TMA>>(call, grid, params)
                                            : launch<blend<T, false, TMA>>(call, grid, params));
 }

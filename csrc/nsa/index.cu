@@ -17,8 +17,8 @@ DEVICE int2 piece_of_pair(const Plan &plan, Window window, int pair) {
       slot_start(&plan.p, window.batch, row, window.head, slot >> halved, place.position);
   const int first = start + (slot & halved) * MAX_PIECE;
   if (start < 0 || first > place.position) return make_int2(-1, -1);
- const int first_piece = (place.first_key >> plan.piece_log2) + place.sequence;
- return make_int2(first_piece + (first >> plan.piece_log2), place.first_key + first);
+  const int first_piece = (place.first_key >> plan.piece_log2) + place.sequence;
+  return make_int2(first_piece + (first >> plan.piece_log2), place.first_key + first);
 }
 
 DEVICE int pairs_of_piece(const Plan &plan, const int *counters, int piece) {
@@ -95,11 +95,11 @@ static __global__ void __launch_bounds__(THREADS) sort_pairs(const __grid_consta
   const int begin = warp * share, end = min(begin + share, pairs);
   int *chosen = plan.chosen + (int64_t)blockIdx.x * plan.window_pairs;
   int *first_keys = plan.first_keys + (int64_t)blockIdx.x * plan.window_pairs;
- int *own_counters = counters + warp % plan.lists;
+  int *own_counters = counters + warp % plan.lists;
   for (int pair = begin + lane; pair < end; pair += 32) {
     const int2 piece = piece_of_pair(plan, window, pair);
- chosen[pair] = piece.x, first_keys[pair] = piece.y;
- if (piece.x >= 0) atomicAdd(own_counters + (int64_t)piece.x * plan.lists, 1);
+    chosen[pair] = piece.x, first_keys[pair] = piece.y;
+    if (piece.x >= 0) atomicAdd(own_counters + (int64_t)piece.x * plan.lists, 1);
   }
   __syncthreads();
   lay_out_lists(plan, counters);

@@ -17,11 +17,12 @@ struct GradientMemory {
   uint16_t k[64 * K], v[64 * V], q[2][ROWS * K], dout[2][ROWS * V];
   RowFacts facts[2][ROWS];
   uint32_t places[2][ROWS];  // of the rows' weights
+  uint64_t full[2];
   int mailbox;
 };
 
 // Turns scores and dP into fragments of P and dS. `key` is the first of this lane's two.
-template <typename T, int ROWS>
+template <typename T, int ROWS, bool MASKED>
 DEVICE void differentiate_softmax(const float *s, const float *dp, const RowFacts *facts, int key,
                                   float scale, uint32_t *p_out, uint32_t *ds_out) {
 #pragma unroll
@@ -33,7 +34,7 @@ DEVICE void differentiate_softmax(const float *s, const float *dp, const RowFact
 #pragma unroll
       for (int i = column; i < 4; i += 2) {
         const float weight = row.gate * fast_exp2(s[4 * n + i] * scale - row.lse);
-        p[i] = key + i / 2 * 8 <= row.last_key ? weight : 0;
+        p[i] = !MASKED || key + i / 2 * 8 <= row.last_key ? weight : 0;
         ds[i] = p[i] * (dp[4 * n + i] - row.delta);
       }
     }
@@ -47,12 +48,12 @@ DEVICE void differentiate_softmax(const float *s, const float *dp, const RowFact
 
 template <int ROWS>
 DEVICE void store_score_gradients(const Plan &plan, const uint32_t *ds, const uint32_t *places) {
-  const int step = threadIdx.x / 32;
+  uint2 *start = lane_weights(plan, threadIdx.x / 32 * plan.group);
 #pragma unroll
   for (int n = 0; n < ROWS / 8; n++) {
     const uint32_t place = places[8 * n + threadIdx.x % 32 / 4];
     const uint2 weights = make_uint2(transpose_matrix(ds[2 * n]), transpose_matrix(ds[2 * n + 1]));
-    if (place != NO_ROW) __stcs(lane_weights(plan, place + step * plan.group), weights);
+    if (place != NO_ROW) __stcs(start + 4 * place, weights);
   }
 }
 
@@ -83,7 +84,8 @@ DEVICE void add_to_sums(float *sums, const Tensor &model, Window window, const I
 }
 
 template <typename T, bool HOPPER, int K, int V, int ROWS, int SWEEPS>
-DEVICE void sweep_item(const Plan &plan, const Item &item, Window window, int sweep) {
+DEVICE void sweep_item(const Plan &plan, const Item &item, Window window, int sweep,
+                       unsigned &step) {
   auto &memory = *(GradientMemory<K, V, ROWS> *)dynamic_shared();
   const SelectParams &p = plan.p;
   const uint4 *queries = window_start(plan, p.q, window);
@@ -92,13 +94,26 @@ DEVICE void sweep_item(const Plan &plan, const Item &item, Window window, int sw
                           (window.batch * p.q.shape[1] + window.first_token) * p.q.shape[2];
   const uint32_t first = first_pair(plan, item.window);
   RowCursor cursor = start_rows<ROWS>(plan, item);
-  const int tiles = (cursor.rows + ROWS - 1) / ROWS;
-  const auto gather = [&](int tile) {
-    if (tile == tiles) return;
+  const unsigned begin = step, end = step + (cursor.rows + ROWS - 1) / ROWS;
+  const int first_full_token = item.first_key + plan.piece - 1 - item.shift - window.first_token;
+  bool sees_part = false;  // of this lane's row in the tile last gathered
+  const auto gather = [&](unsigned later) {
+    if (later == end) return;
     const GatheredRow row = next_row<ROWS>(plan, cursor);
-    const int stage = tile % 2, own = own_row<ROWS>();
-    gather_rows<ROWS, K>(shared_address(memory.q[stage]), p.q, queries, row);
-    gather_rows<ROWS, V>(shared_address(memory.dout[stage]), p.dout, incoming, row);
+    const int stage = later % 2, own = own_row<ROWS>();
+    const uint32_t q = shared_address(memory.q[stage]), dout = shared_address(memory.dout[stage]);
+    sees_part = row.token < first_full_token;
+    if (!uses_boxes<HOPPER>(plan)) {
+      gather_rows<ROWS, K>(q, p.q, queries, row);
+      gather_rows<ROWS, V>(dout, p.dout, incoming, row);
+    } else if constexpr (HOPPER) {
+      const uint32_t full = shared_address(&memory.full[stage]);
+      if (leads_box<ROWS>(plan)) {
+        mbarrier_arrive_expect(full, plan.box_heads * (K + V) * 2);
+        gather_box<ROWS, K>(plan, q, &plan.q_map, full, window, row);
+        gather_box<ROWS, V>(plan, dout, &plan.dout_map, full, window, row);
+      }
+    }
     if (threadIdx.x % 32 < ROWS / 4) {
       copy_async(shared_address(&memory.facts[stage][own]),
                  facts + row.token * p.q.shape[2] + row.head, row.pair < 0 ? 0 : 16);
@@ -113,27 +128,32 @@ DEVICE void sweep_item(const Plan &plan, const Item &item, Window window, int sw
   const bool stores = plan.weights && sweep == 0 && (int)threadIdx.x / 32 * 16 < plan.piece;
   const float scale = (float)p.scale;
   float dk[K_PART / 2] = {}, dv[V_PART / 2] = {};
-  gather(0);
-  for (int tile = 0; tile < tiles; tile++) {
-    const uint32_t q = shared_address(memory.q[tile % 2]);
-    const uint32_t dout = shared_address(memory.dout[tile % 2]);
+  gather(step);
+  for (; step < end; step++) {
+    const uint32_t q = shared_address(memory.q[step % 2]);
+    const uint32_t dout = shared_address(memory.dout[step % 2]);
     float s[ROWS / 2], dp[ROWS / 2];
-    await_tiles<HOPPER, 0>();
-    if constexpr (!HOPPER) gather(tile + 1);
+    const bool masked = await_rows<HOPPER>(plan, memory.full, step, step == begin, sees_part);
+    if constexpr (!HOPPER) gather(step + 1);
     begin_products<HOPPER>();
     multiply_rows<T, HOPPER, ROWS, K>(s, shared_address(memory.k), q);
     multiply_rows<T, HOPPER, ROWS, V>(dp, shared_address(memory.v), dout);
     commit_products<HOPPER>();
-    if constexpr (HOPPER) gather(tile + 1);
+    if constexpr (HOPPER) gather(step + 1);
     await_products<HOPPER>(s, dp);
 
     uint32_t weights[ROWS / 4], ds[ROWS / 4];
-    differentiate_softmax<T, ROWS>(s, dp, memory.facts[tile % 2], key, scale * LOG2_E, weights, ds);
+    const RowFacts *known = memory.facts[step % 2];
+    if (masked) {
+      differentiate_softmax<T, ROWS, true>(s, dp, known, key, scale * LOG2_E, weights, ds);
+    } else {
+      differentiate_softmax<T, ROWS, false>(s, dp, known, key, scale * LOG2_E, weights, ds);
+    }
     begin_products<HOPPER>();
     add_product<T, HOPPER, ROWS, V_PART>(dv, weights, dout + sweep * ROWS * V_PART * 2);
     add_product<T, HOPPER, ROWS, K_PART>(dk, ds, q + sweep * ROWS * K_PART * 2);
     commit_products<HOPPER>();
-    if (stores) store_score_gradients<ROWS>(plan, ds, memory.places[tile % 2]);
+    if (stores) store_score_gradients<ROWS>(plan, ds, memory.places[step % 2]);
     await_products<HOPPER>(dk, dv);
   }
   add_to_sums(plan.dk_sums, p.k, window, item, sweep * K_PART, dk, scale);
@@ -144,6 +164,8 @@ template <typename T, bool HOPPER, int K, int V, int ROWS, int SWEEPS>
 static __global__ void __launch_bounds__(TILE_THREADS)
     sum_key_gradients(const __grid_constant__ Plan plan) {
   auto &memory = *(GradientMemory<K, V, ROWS> *)dynamic_shared();
+  open_stages<HOPPER, ROWS>(plan, memory.full);
+  unsigned step = 0;
   for (Item item; take_item(plan, &memory.mailbox, &item);) {
     const Window window = window_of(&plan, item.window);
     copy_keys<K>(shared_address(memory.k), plan.p.k, window.batch, window.head, item.first_key,
@@ -153,7 +175,7 @@ static __global__ void __launch_bounds__(TILE_THREADS)
 #pragma unroll 1
     for (int sweep = 0; sweep < SWEEPS; sweep++) {
       if (sweep > 0) __syncthreads();
-      sweep_item<T, HOPPER, K, V, ROWS, SWEEPS>(plan, item, window, sweep);
+      sweep_item<T, HOPPER, K, V, ROWS, SWEEPS>(plan, item, window, sweep, step);
     }
   }
 }
@@ -168,8 +190,9 @@ template <typename T, bool HOPPER>
 static Status launch_key_gradients(const Plan *plan, const Call *call) {
   const int64_t k = plan->p.k.shape[3], v = plan->p.v.shape[3];
   if (k <= 64 && v <= 64) return launch_key_gradients_as<T, HOPPER, 64, 64, 64>(plan, call);
-  if (k <= 128 && v <= 128)
+  if (gradient_rows(k, v) == 64)
     return launch_key_gradients_as < T, HOPPER, 128, 128, HOPPER ? 64 : 32 > (plan, call);
-  if (k <= 192 && v <= 128) return launch_key_gradients_as<T, HOPPER, 192, 128, 32>(plan, call);
+  if (gradient_rows(k, v) == 32)
+    return launch_key_gradients_as<T, HOPPER, 192, 128, 32>(plan, call);
   return launch_key_gradients_as<T, HOPPER, 256, 256, 16, 2>(plan, call);
 }

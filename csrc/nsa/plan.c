@@ -15,6 +15,7 @@ static int64_t tune(const char *name, int64_t value) {
 #define SCRATCH_BYTES (tune("NSA_SCRATCH", 1024) << 20)  // of weights
 #define WINDOW_BYTES (tune("NSA_WINDOW", 12) << 20)      // of queries, and in backward of dout too
 #define ITEM_ROWS tune("NSA_ITEM", 4096)
+#define FEWEST_BOX_HEADS 4
 #define FEWEST_ITEM_ROWS 256
 #define ITEMS_PER_MULTIPROCESSOR 8
 
@@ -102,11 +103,26 @@ static Status allocate(Plan *plan, const Call *call, bool weights, bool peaks) {
   if (peaks) plan->peaks = carve(&next, peak_bytes);
   plan->chosen = carve(&next, pair_bytes);
   plan->first_keys = carve(&next, pair_bytes);
- plan->entries = carve(&next, pair_bytes);
+  plan->entries = carve(&next, pair_bytes);
   plan->items = carve(&next, item_bytes);
   plan->queues = carve(&next, queue_bytes);
   if (counter_bytes) plan->counters = carve(&next, counter_bytes);
   return cuda_zero(call, plan->queues, queue_bytes);
+}
+
+// A box must lie within one group and one warp's share of a tile. Narrower ones are not worth it.
+static Status map_queries(Plan *plan, const Call *call) {
+  const SelectParams *p = &plan->p;
+  const bool backward = given(&p->dout);
+  const int warp_rows = backward ? gradient_rows(p->k.shape[3], p->v.shape[3]) / 4 : 16;
+  const int box[4] = {1, 1, (int)min64(plan->group & -plan->group, warp_rows), 64};
+  plan->tune = (int)tune("NSA_V", 0);
+  if (call->path != PATH_SM90 || p->q.dtype == F32 || box[2] < tune("NSA_BOX", FEWEST_BOX_HEADS))
+    return OK;
+  if (!suits_tma(&p->q) || (backward && !suits_tma(&p->dout))) return OK;
+  plan->box_heads = box[2];
+  TRY(make_tensor_map(&plan->q_map, &p->q, box, 128));
+  return backward ? make_tensor_map(&plan->dout_map, &p->dout, box, 128) : OK;
 }
 
 static Status index_pairs(Plan *plan, const Call *call, bool weights, bool peaks) {
@@ -120,6 +136,7 @@ static Status index_pairs(Plan *plan, const Call *call, bool weights, bool peaks
   plan->by_slots = divisor(plan->slots);
   plan->lists = p->deterministic ? INDEX_WARPS : 1;
   size_windows(plan, call);
+  TRY(map_queries(plan, call));
   TRY(allocate(plan, call, weights, peaks));
   return select_index(plan, call);
 }

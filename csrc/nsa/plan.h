@@ -15,6 +15,7 @@
 // scratch holds.
 #pragma once
 
+#include "cuda/tensor_map.h"
 #include "nsa/nsa.h"
 
 BEGIN_C
@@ -59,6 +60,10 @@ typedef struct __attribute__((aligned(16))) {
 } RowFacts;
 
 typedef struct {
+  // On Hopper, queries are gathered in boxes of this many heads. With 0 they go by cp.async.
+  TensorMap q_map, dout_map;
+  int box_heads, tune;
+
   SelectParams p;
   int group, slots, piece, piece_log2, pieces;
   Divisor by_group, by_slots;
@@ -67,12 +72,12 @@ typedef struct {
   int64_t chunk_items;  // at most
   int lists;            // per piece: 1, or one per warp when the order must repeat
 
-  int *chosen;    // [windows, window_pairs]: each pair's piece, or -1
+  int *chosen;      // [windows, window_pairs]: each pair's piece, or -1
   int *first_keys;  // [windows, window_pairs]: the first row of that piece in k, or -1
- int *entries;   // [windows, window_pairs]: the numbers of the window's pairs, sorted by piece
-  int *counters;  // [windows, pieces, lists], or NULL if they fit in shared memory
-  Item *items;    // [chunks, chunk_items]
-  Queue *queues;  // [chunks]
+  int *entries;     // [windows, window_pairs]: the numbers of the window's pairs, sorted by piece
+  int *counters;    // [windows, pieces, lists], or NULL if they fit in shared memory
+  Item *items;      // [chunks, chunk_items]
+  Queue *queues;    // [chunks]
 
   // The chunk in hand. A pair's weights are [piece / 16, group, 16], in q's dtype; each 16 keys are
   // in the order 0 1 8 9 2 3 10 11 ..., so that a lane reads its part of a fragment at once.
@@ -94,6 +99,11 @@ HOST_DEVICE Window window_of(const Plan *plan, int number) {
   const Window window = {line / heads, line % heads, first,
                          (int)min64(plan->window_tokens, plan->p.q.shape[1] - first)};
   return window;
+}
+
+// The query rows that backward takes at a time on Hopper, which dk and dv leave registers for.
+HOST_DEVICE int gradient_rows(int64_t k, int64_t v) {
+  return k > 192 || v > 128 ? 16 : k > 128 ? 32 : 64;
 }
 
 #define INDEX_WARPS 32

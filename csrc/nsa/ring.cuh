@@ -1,7 +1,7 @@
 // The ring through which blend.cuh's producer warp streams pieces of k or v to its consumers.
 //
-// Every consumer looks at every stage's tag, uses the stage if it wants that piece, and releases it.
-// Consumers may thus drift a whole ring apart, which evens out their uneven shares of the work.
+// Every consumer looks at every stage's tag, uses the stage if it wants that piece, and releases
+// it. Consumers may thus drift a whole ring apart, which evens out their uneven shares of the work.
 #pragma once
 
 #include "cuda/ptx/poll.cuh"
@@ -62,7 +62,8 @@ DEVICE void open_ring() {
   __syncthreads();
 }
 
-DEVICE void copy_piece(RingShape shape, uint32_t stage, const Tensor &matrix, Slice slice, int first) {
+DEVICE void copy_piece(RingShape shape, uint32_t stage, const Tensor &matrix, Slice slice,
+                       int first) {
   const int rows = min(shape.piece, (int)matrix.shape[1] - first), group = threadIdx.x % 32 / 8;
   const uint16_t *from = (const uint16_t *)matrix.data + slice.first_column +
                          offset_of(&matrix, slice.batch, first + group, slice.head);
@@ -70,7 +71,8 @@ DEVICE void copy_piece(RingShape shape, uint32_t stage, const Tensor &matrix, Sl
   for (int row = group; row < rows; row += 4, from += 4 * matrix.stride[1]) {
     copy_row<0, PANEL>(stage, row, from, slice.width);
     if (slice.width > PANEL)
-      copy_row<0, PANEL>(stage + shape.piece * PANEL_ROW_BYTES, row, from + PANEL, slice.width - PANEL);
+      copy_row<0, PANEL>(stage + shape.piece * PANEL_ROW_BYTES, row, from + PANEL,
+                         slice.width - PANEL);
   }
 }
 

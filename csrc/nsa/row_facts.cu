@@ -25,7 +25,7 @@ static __global__ void __launch_bounds__(THREADS)
   const HeadRow row = head_row(p.q, present ? number : 0);
   const bool padding = is_padding(&p.cu_q, row.token, p.q.shape[1]);
   const float lse = ((const float *)p.lse.data)[offset_of(p.lse, row)] * LOG2_E;
-float gates[BRANCHES], dots[BRANCHES] = {};
+  float gates[BRANCHES], dots[BRANCHES] = {};
 #pragma unroll
   for (int b = 0; b < BRANCHES; b++) gates[b] = gate_of(p.branches[b], row);
 
@@ -61,8 +61,7 @@ float gates[BRANCHES], dots[BRANCHES] = {};
     if (given(&d_gate)) store_float(&d_gate, offset_of(d_gate, row), padding ? 0 : dots[b]);
   }
   const Place place = query_place(&p, row.token);
-  params.facts[number] = {lse, dots[0],
-                          gates[0], place.first_key + place.position};
+  params.facts[number] = {lse, dots[0], gates[0], place.first_key + place.position};
 }
 
 Status select_row_facts(const Plan *plan, const Call *call) {

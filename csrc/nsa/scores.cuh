@@ -10,103 +10,135 @@
 #include "cuda/reduce.cuh"
 #include "nsa/items.cuh"
 
-template <int WIDTH>
+struct __align__(16) ScoreRow {
+  uint32_t weights, peak;  // their places; the first is NO_ROW for a missing row
+  int last_key;            // within the piece
+};
+
+template <int WIDTH, int STAGE_COUNT>
 struct ScoreMemory {
-  static constexpr int STAGES = WIDTH <= 128 ? 3 : 2;
+  static constexpr int STAGES = STAGE_COUNT;
   uint16_t k[64 * WIDTH], q[STAGES][64 * WIDTH];
-  struct Row {
-    int pair, head, last_key;
-  } rows[STAGES][64];
+  ScoreRow rows[STAGES][64];
+  uint64_t full[STAGES];
   int mailbox;
 };
 
-// `s` holds this lane's part of two rows, and `half` chooses one.
-template <typename T, typename Row>
-DEVICE void store_weights(const Plan &plan, const float *s, int half, Row row) {
-  const float scale = (float)plan.p.scale * LOG2_E;
-  const int last = row.last_key - threadIdx.x % 4 * 2;
-  float x[16], peak = LOWEST_PEAK, total = 0;
+// Turns a lane's part of rows g and g + 8 into weights, and gives each row's peak and sum.
+DEVICE void weigh(float (&s)[32], float scale, const ScoreRow *rows, float2 *peaks) {
 #pragma unroll
-  for (int i = 0; i < 16; i++) {
-    x[i] = i / 2 * 8 + i % 2 <= last ? s[i / 2 * 4 + half * 2 + i % 2] * scale : -INFINITY;
-    peak = fmaxf(peak, x[i]);
+  for (int i = 0; i < 32; i++) s[i] *= scale;
+  if (__any_sync(ALL_LANES, min(rows[0].last_key, rows[1].last_key) < 63)) {
+#pragma unroll
+    for (int i = 0; i < 32; i++) {
+      if (i / 4 * 8 + i % 2 > rows[i / 2 % 2].last_key - (int)threadIdx.x % 4 * 2) s[i] = -INFINITY;
+    }
   }
-  peak = ceilf(warp_max<4>(peak));
+  peaks[0] = peaks[1] = make_float2(LOWEST_PEAK, 0);
 #pragma unroll
-  for (int i = 0; i < 16; i++) total += x[i] = fast_exp2(x[i] - peak);
-  total = warp_sum<4>(total);
-  if (row.pair < 0) return;
-  const uint32_t place = weight_place(plan, row.pair, row.head);
+  for (int i = 0; i < 32; i++) peaks[i / 2 % 2].x = fmaxf(peaks[i / 2 % 2].x, s[i]);
 #pragma unroll
-  for (int step = 0; step < 4; step++) {
-    const float *four = x + 4 * step;
-    if (16 * step >= plan.piece) break;
-    __stcs(lane_weights(plan, place + step * plan.group),
-           make_uint2(pack_pair<T>(four[0], four[1]), pack_pair<T>(four[2], four[3])));
-  }
-  if (threadIdx.x % 4 == 0)
-    ((float2 *)plan.peaks)[row.pair * plan.group + row.head] = make_float2(peak, total);
+  for (int r = 0; r < 2; r++) peaks[r].x = ceilf(warp_max<4>(peaks[r].x));
+#pragma unroll
+  for (int i = 0; i < 32; i++) peaks[i / 2 % 2].y += s[i] = fast_exp2(s[i] - peaks[i / 2 % 2].x);
+#pragma unroll
+  for (int r = 0; r < 2; r++) peaks[r].y = warp_sum<4>(peaks[r].y);
 }
 
-template <typename T, bool HOPPER, int WIDTH>
-static __global__ void __launch_bounds__(TILE_THREADS)
-    score_pairs(const __grid_constant__ Plan plan) {
-  using Memory = ScoreMemory<WIDTH>;
+template <typename T>
+DEVICE void store_weights(const Plan &plan, float (&s)[32], const ScoreRow *tile_rows) {
+  const int g = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  const ScoreRow rows[2] = {tile_rows[g], tile_rows[g + 8]};
+  float2 peaks[2];
+  weigh(s, (float)plan.p.scale * LOG2_E, rows, peaks);
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    const int step = i / 2, r = i % 2;
+    const float *x = s + 8 * step + 2 * r;
+    const uint2 weights = make_uint2(pack_pair<T>(x[0], x[1]), pack_pair<T>(x[4], x[5]));
+    uint2 *to = lane_weights(plan, rows[r].weights + step * plan.group);
+    if ((rows[r].weights != NO_ROW) & (16 * step < plan.piece)) __stcs(to, weights);
+  }
+  const bool lower = threadIdx.x % 2;
+  if (threadIdx.x % 4 < 2 && (lower ? rows[1] : rows[0]).weights != NO_ROW)
+    __stcs((float2 *)plan.peaks + (lower ? rows[1].peak : rows[0].peak),
+           lower ? peaks[1] : peaks[0]);
+}
+
+// `step` counts the block's tiles over all its items.
+template <typename T, bool HOPPER, int WIDTH, int ST = (WIDTH <= 128 ? 3 : 2)>
+DEVICE void score_item(const Plan &plan, const Item &item, unsigned &step) {
+  using Memory = ScoreMemory<WIDTH, ST>;
   constexpr int STAGES = Memory::STAGES;
   Memory &memory = *(Memory *)dynamic_shared();
   const SelectParams &p = plan.p;
-  for (Item item; take_item(plan, &memory.mailbox, &item);) {
-    const Window window = window_of(&plan, item.window);
-    const uint4 *queries = window_start(plan, p.q, window);
-    const int first = (int)first_pair(plan, item.window);
-    const int reach = window.first_token + item.shift - item.first_key;
-    RowCursor cursor = start_rows<64>(plan, item);
-    const int tiles = (cursor.rows + 63) / 64;
-    const auto gather = [&](int tile) {
-      if (tile < tiles) {
-        const GatheredRow row = next_row<64>(plan, cursor);
-        gather_rows<64, WIDTH>(shared_address(memory.q[tile % STAGES]), p.q, queries, row);
-        if (threadIdx.x % 32 < 16) {
-          memory.rows[tile % STAGES][own_row<64>()] = {row.pair < 0 ? -1 : first + row.pair,
-                                                       row.head,
-                                                       min(row.token + reach, item.keys - 1)};
+  const Window window = window_of(&plan, item.window);
+  const uint4 *queries = window_start(plan, p.q, window);
+  const uint32_t first = first_pair(plan, item.window);
+  const int reach = window.first_token + item.shift - item.first_key;
+  RowCursor cursor = start_rows<64>(plan, item);
+  const unsigned begin = step, end = step + (cursor.rows + 63) / 64;
+  const auto gather = [&](unsigned later) {
+    if (later < end) {
+      const GatheredRow row = next_row<64>(plan, cursor);
+      const uint32_t tile = shared_address(memory.q[later % STAGES]), pair = first + row.pair;
+      if (!uses_boxes<HOPPER>(plan)) {
+        gather_rows<64, WIDTH>(tile, p.q, queries, row);
+      } else if constexpr (HOPPER) {
+        const uint32_t full = shared_address(&memory.full[later % STAGES]);
+        if (leads_box<64>(plan)) {
+          mbarrier_arrive_expect(full, plan.box_heads * WIDTH * 2);
+          gather_box<64, WIDTH>(plan, tile, &plan.q_map, full, window, row);
         }
       }
-      copy_async_commit();
-    };
-
-    copy_keys<WIDTH>(shared_address(memory.k), p.k, window.batch, window.head, item.first_key,
-                     item.keys);
-    for (int tile = 0; tile < STAGES - 1; tile++) gather(tile);
-    for (int tile = 0; tile < tiles; tile++) {
-      await_tiles<HOPPER, STAGES - 2>();
-      float s[32];
-      if constexpr (!HOPPER) gather(tile + STAGES - 1);
-      begin_products<HOPPER>();
-      multiply_rows<T, HOPPER, 64, WIDTH>(s, shared_address(memory.q[tile % STAGES]),
-                                          shared_address(memory.k));
-      commit_products<HOPPER>();
-      if constexpr (HOPPER) gather(tile + STAGES - 1);
-      await_products<HOPPER>(s);
-#pragma unroll
-      for (int half = 0; half < 2; half++) {
-        const int row = threadIdx.x / 32 * 16 + half * 8 + threadIdx.x % 32 / 4;
-        store_weights<T>(plan, s, half, memory.rows[tile % STAGES][row]);
+      if (threadIdx.x % 32 < 16) {
+        memory.rows[later % STAGES][own_row<64>()] = {
+            row.pair < 0 ? NO_ROW : weight_place(plan, pair, row.head),
+            pair * plan.group + row.head, min(row.token + reach, item.keys - 1)};
       }
     }
+    copy_async_commit();
+  };
+
+  copy_keys<WIDTH>(shared_address(memory.k), p.k, window.batch, window.head, item.first_key,
+                   item.keys);
+  for (int ahead = 0; ahead < STAGES - 1; ahead++) gather(step + ahead);
+  for (; step < end; step++) {
+    await_rows<HOPPER>(plan, memory.full, step, step == begin);
+    float s[32];
+    if constexpr (!HOPPER) gather(step + STAGES - 1);
+    begin_products<HOPPER>();
+    multiply_rows<T, HOPPER, 64, WIDTH>(s, shared_address(memory.q[step % STAGES]),
+                                        shared_address(memory.k));
+    commit_products<HOPPER>();
+    if constexpr (HOPPER) gather(step + STAGES - 1);
+    await_products<HOPPER>(s);
+    store_weights<T>(plan, s, memory.rows[step % STAGES]);
   }
 }
 
-template <typename T, bool HOPPER, int WIDTH>
+template <typename T, bool HOPPER, int WIDTH, int ST = (WIDTH <= 128 ? 3 : 2)>
+static __global__ void __launch_bounds__(TILE_THREADS)
+    score_pairs(const __grid_constant__ Plan plan) {
+  auto &memory = *(ScoreMemory<WIDTH, ST> *)dynamic_shared();
+  open_stages<HOPPER, 64>(plan, memory.full);
+  unsigned step = 0;
+  for (Item item; take_item(plan, &memory.mailbox, &item);)
+    score_item<T, HOPPER, WIDTH, ST>(plan, item, step);
+}
+
+template <typename T, bool HOPPER, int WIDTH, int ST = (WIDTH <= 128 ? 3 : 2)>
 static Status launch_scores_of_width(const Plan *plan, const Call *call) {
-  constexpr int BYTES = sizeof(ScoreMemory<WIDTH>);
-  return launch<score_pairs<T, HOPPER, WIDTH>>(call, queue_grid(plan, call, BYTES), *plan);
+  constexpr int BYTES = sizeof(ScoreMemory<WIDTH, ST>);
+  return launch<score_pairs<T, HOPPER, WIDTH, ST>>(call, queue_grid(plan, call, BYTES), *plan);
 }
 
 template <typename T, bool HOPPER>
 static Status launch_scores(const Plan *plan, const Call *call) {
   const int64_t width = plan->p.k.shape[3];
   if (width <= 64) return launch_scores_of_width<T, HOPPER, 64>(plan, call);
+  if (HOPPER && width <= 128 && plan->tune & 2)
+    return launch_scores_of_width<T, HOPPER, 128, 2>(plan, call);
   if (width <= 128) return launch_scores_of_width<T, HOPPER, 128>(plan, call);
   if (width <= 192) return launch_scores_of_width<T, HOPPER, 192>(plan, call);
   return launch_scores_of_width<T, HOPPER, 256>(plan, call);

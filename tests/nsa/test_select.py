@@ -35,7 +35,7 @@ def test_block_sizes(device, block_size):
     check_select(q, k, v, any_indices(q, k, 3, block_size).int(), block_size=block_size)
 
 
-@pytest.mark.parametrize("group", [1, 3, 8, 9, 20, 33])
+@pytest.mark.parametrize("group", [1, 3, 8, 9, 20, 32, 33])
 def test_group_sizes(device, group):
     q, k, v = qkv(device, torch.float16, 75, rows=35, heads=2, group=group, k=32)
     check_select(q, k, v, any_indices(q, k, 2, 32), block_size=32)
@@ -44,9 +44,9 @@ def test_group_sizes(device, group):
 @pytest.mark.parametrize(
     "sizes", [(1, 3), (60, 100), (128, 128), (192, 128), (65, 129), (256, 256), (16, 256)], ids=str
 )
-@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=["bf16", "fp32"])
-def test_head_sizes(device, dtype, sizes):
-    q, k, v = qkv(device, dtype, 80, rows=21, group=5, k=sizes[0], v=sizes[1])
+@pytest.mark.parametrize(("dtype", "group"), [(BF16, 5), (BF16, 16), (torch.float32, 2)], ids=str)
+def test_head_sizes(device, dtype, group, sizes):
+    q, k, v = qkv(device, dtype, 80, rows=21, group=group, k=sizes[0], v=sizes[1])
     check_select(q, k, v, any_indices(q, k, 3, 64))
 
 
