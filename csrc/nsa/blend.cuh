@@ -65,7 +65,7 @@ DEVICE uint32_t lane_piece(const BlendParams &params, const Tile &tile, int warp
   const int slot = first_slot + (threadIdx.x & (round_slots(params) - 1));
   if (token >= tile.window.tokens || slot >= plan.slots) return NO_PIECE;
   const int *rows = plan.first_keys + (int64_t)tile.number * plan.window_pairs;
-  return rows[token * plan.slots + slot] & NO_PIECE;
+  return min((uint32_t)rows[token * plan.slots + slot], NO_PIECE);
 }
 
 // The warp's least piece from `floor` on.
@@ -212,8 +212,8 @@ DEVICE void receive_round(const BlendParams &params, const Tile &tile, int warp,
                           RingCursor &at, Rows &rows) {
   const int token = tile.window.first_token + token_of(params, warp, threadIdx.x % 32 / 16);
   uint32_t own_piece = lane_piece(params, tile, warp, first_slot), tag;
-  const Place place = query_place(&params.plan.p, token);
-  const int last_key = place.first_key + place.position;
+  const Place place = own_piece == NO_PIECE ? Place{} : query_place(&params.plan.p, token);
+ const int last_key = place.first_key + place.position;
   const bool wide = tile.slice.width > PANEL;
   Pair pair = take_pair(own_piece);
   Weights weights;
@@ -246,51 +246,26 @@ DEVICE void receive_round(const BlendParams &params, const Tile &tile, int warp,
   for (int r = 0; r < 2; r++) rows.pair[r] += rows.pair[r] == NO_ROW ? 0 : round_slots(params);
 }
 
-// Transposes a word of each of four lanes' four.
-DEVICE uint4 gather_in_quad(uint32_t (&w)[4]) {
-#pragma unroll
-  for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool upper = threadIdx.x & bit;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      if (i & bit) continue;
-      const uint32_t got = __shfl_xor_sync(ALL_LANES, upper ? w[i] : w[i + bit], bit);
-      w[i] = upper ? got : w[i], w[i + bit] = upper ? w[i + bit] : got;
-    }
-  }
-  return make_uint4(w[0], w[1], w[2], w[3]);
-}
-
 template <typename T, bool FORWARD>
 DEVICE void write_rows(const BlendParams &params, const Tile &tile, int warp, const Rows &rows) {
-  constexpr int RUNS = COLUMNS / 32;
+  constexpr int RUNS = COLUMNS / RUN_STEP;
   const SelectParams &p = params.plan.p;
   uint4 runs[2][RUNS];
 #pragma unroll
   for (int r = 0; r < 2; r++) {
     const float factor = !FORWARD ? (float)p.scale : rows.total[r] == 0 ? 0 : 1 / rows.total[r];
-#pragma unroll
-    for (int run = 0; run < RUNS; run++) {
-      const float *sums = rows.sums + 16 * run + 2 * r;
-      uint32_t words[4];
-#pragma unroll
-      for (int i = 0; i < 4; i++)
-        words[i] = pack_pair<T>(sums[4 * i] * factor, sums[4 * i + 1] * factor);
-      runs[r][run] = gather_in_quad(words);
-    }
+    gather_runs<T, RUNS>(rows.sums + 2 * r, factor, runs[r]);
   }
-  const int column = tile.slice.first_column + threadIdx.x % 4 * 8;
 #pragma unroll
   for (int r = 0; r < 2; r++) {
     if (rows.pair[r] == NO_ROW) continue;
     const HeadRow row = {tile.window.batch, tile.window.first_token + token_of(params, warp, r),
                          tile.window.head * params.plan.group + rows.head[r]};
+    const int column = tile.slice.first_column;
     if constexpr (FORWARD) {
-      if (column == 0)
-        ((float *)p.lse.data)[offset_of(p.lse, row)] = (rows.peak[r] + log2f(rows.total[r])) * LN_2;
-      write_gated_sum<T, RUNS, 32>(p, row, column, params.vectors, runs[r]);
+      write_output<T, RUNS>(p, row, column, params.vectors, rows.peak[r], rows.total[r], runs[r]);
     } else {
-      store_runs<RUNS, 32>(p.dq, row, column, params.vectors, runs[r]);
+      store_runs<RUNS>(p.dq, row, column, params.vectors, runs[r]);
     }
   }
 }
@@ -304,7 +279,9 @@ DEVICE void consume_tile(const BlendParams &params, const Tile &tile, RingCursor
   for (int r = 0; r < 2; r++) {
     const int token = token_of(params, warp, r);
     rows.head[r] = head_of(params, warp, r), rows.peak[r] = LOWEST_PEAK;
-    const bool used = token < tile.window.tokens && rows.head[r] < plan.group;
+    const int *first_keys = plan.first_keys + (int64_t)tile.number * plan.window_pairs;
+    const bool used = token < tile.window.tokens && rows.head[r] < plan.group &&
+                      (!FORWARD || first_keys[token * plan.slots] != DENSE_ROW);
     rows.pair[r] = used ? first_pair(plan, tile.number) + token * plan.slots : NO_ROW;
   }
   for (int slot = 0; slot < plan.slots; slot += round_slots(params))

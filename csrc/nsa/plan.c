@@ -16,6 +16,7 @@ static int64_t tune(const char *name, int64_t value) {
 #define WINDOW_BYTES (tune("NSA_WINDOW", 12) << 20)      // of queries, and in backward of dout too
 #define ITEM_ROWS tune("NSA_ITEM", 4096)
 #define FEWEST_BOX_HEADS 4
+#define FEWEST_DENSE_ROWS 32  // per sequence; decoding has too few tiles to fill the device
 #define FEWEST_ITEM_ROWS 256
 #define ITEMS_PER_MULTIPROCESSOR 8
 
@@ -147,10 +148,28 @@ static Status select_blend(const Plan *plan, const Call *call, bool forward) {
   return select_blend_sm80(plan, call, forward);
 }
 
+// The first position at which gathering is cheaper than dense attention, or 0 if the dense kernel
+// cannot serve the call. The costs are cycles of an H100's multiprocessor.
+static int dense_limit(const SelectParams *p, const Call *call) {
+  const int64_t group = group_size(&p->q, &p->k), slots = p->indices.shape[3];
+  const int64_t sequences = given(&p->cu_q) ? sequence_count(&p->cu_q) : 1;
+  const bool fits = group >= FEWEST_DENSE_HEADS && group <= 64 && slots <= MOST_DENSE_SLOTS &&
+                    p->block >= MAX_PIECE && p->k.shape[3] <= 128 && p->v.shape[3] <= 128;
+  if (call->path != PATH_SM90 || !fits || !((float)p->scale > 1e-30F) ||
+      p->q.shape[1] < FEWEST_DENSE_ROWS * sequences)
+    return 0;
+  if (!suits_tma(&p->q) || !suits_tma(&p->k) || !suits_tma(&p->v)) return 0;
+  const int64_t pair_cost = 240 * ceil_div(group, 16) + 17 * group;
+  const int64_t piece_cost = 730 / (64 / group);  // per token
+  return (int)tune("NSA_DENSE", min64(slots * p->block * pair_cost / piece_cost, MOST_DENSE_KEYS));
+}
+
 Status select_fwd_cuda(SelectParams *p, const Call *call) {
   TRY(align_inputs(p, call));
   if (!on_tensor_cores(p)) return select_plain_fwd(p, call);
-  Plan plan = {.p = *p};
+  Plan plan = {.p = *p, .dense_limit = dense_limit(p, call)};
+  if (plan.dense_limit > 0) TRY(ON_SM90(select_dense_sm90(p, call, plan.dense_limit)));
+  if (!given(&p->cu_q) && p->k.shape[1] <= plan.dense_limit) return OK;
   TRY(index_pairs(&plan, call, true, true));
   for (; plan.chunk < chunk_count(&plan); plan.chunk++) {
     TRY(call->path == PATH_SM90 ? ON_SM90(select_scores_sm90(&plan, call))

@@ -21,6 +21,11 @@
 BEGIN_C
 
 #define MAX_PIECE 64
+#define DENSE_ROW (-2)
+// What the dense kernel's table of choices has room for.
+#define FEWEST_DENSE_HEADS 4
+#define MOST_DENSE_KEYS 8192
+#define MOST_DENSE_SLOTS 255
 
 // Divides numbers under 2^31 by a constant.
 typedef struct {
@@ -65,7 +70,8 @@ typedef struct {
   int box_heads, tune;
 
   SelectParams p;
-  int group, slots, piece, piece_log2, pieces;
+ int dense_limit;  // forward leaves the positions under it to dense_sm90.cu, unless it is 0
+ int group, slots, piece, piece_log2, pieces;
   Divisor by_group, by_slots;
   int window_tokens, window_pairs, windows_per_head, windows, chunk_windows;
   int item_entries;     // at most
@@ -73,7 +79,7 @@ typedef struct {
   int lists;            // per piece: 1, or one per warp when the order must repeat
 
   int *chosen;      // [windows, window_pairs]: each pair's piece, or -1
-  int *first_keys;  // [windows, window_pairs]: the first row of that piece in k, or -1
+  int *first_keys;  // [windows, window_pairs]: the first row of that piece in k, -1 or DENSE_ROW
   int *entries;     // [windows, window_pairs]: the numbers of the window's pairs, sorted by piece
   int *counters;    // [windows, pieces, lists], or NULL if they fit in shared memory
   Item *items;      // [chunks, chunk_items]
@@ -111,6 +117,7 @@ HOST_DEVICE int gradient_rows(int64_t k, int64_t v) {
 
 Status select_index(const Plan *plan, const Call *call);
 Status select_row_facts(const Plan *plan, const Call *call);
+Status select_dense_sm90(const SelectParams *p, const Call *call, int limit);
 Status select_scores_sm80(const Plan *plan, const Call *call);
 Status select_scores_sm90(const Plan *plan, const Call *call);
 Status select_key_gradients_sm80(const Plan *plan, const Call *call);

@@ -55,12 +55,43 @@ static inline bool outputs_are_vectors(const SelectParams *p) {
   return vectors;
 }
 
-// A lane's COUNT runs of 16-bit elements, STEP columns apart. Those past the row's end are skipped.
-template <int COUNT, int STEP>
+// The four lanes that share a row of a fragment hold it as runs of eight 16-bit elements, in turn.
+constexpr int RUN_STEP = 32;
+
+// Transposes a word of each of four lanes' four.
+DEVICE uint4 gather_in_quad(uint32_t (&w)[4]) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      if (i & bit) continue;
+      const uint32_t got = __shfl_xor_sync(ALL_LANES, upper ? w[i] : w[i + bit], bit);
+      w[i] = upper ? got : w[i], w[i + bit] = upper ? w[i + bit] : got;
+    }
+  }
+  return make_uint4(w[0], w[1], w[2], w[3]);
+}
+
+// `sums` starts at this lane's first element of the row.
+template <typename T, int COUNT>
+DEVICE void gather_runs(const float *sums, float factor, uint4 *runs) {
+#pragma unroll
+  for (int run = 0; run < COUNT; run++, sums += 16) {
+    uint32_t words[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) words[i] = pack_pair<T>(sums[4 * i] * factor, sums[4 * i + 1] * factor);
+    runs[run] = gather_in_quad(words);
+  }
+}
+
+// A lane's runs of the columns from `column` on. Those past the row's end are skipped.
+template <int COUNT>
 DEVICE void load_runs(const Tensor &t, HeadRow row, int column, bool vectors, uint4 *runs) {
   const uint16_t *from = (const uint16_t *)t.data + offset_of(t, row);
+  column += threadIdx.x % 4 * 8;
 #pragma unroll
-  for (int i = 0; i < COUNT; i++, column += STEP) {
+  for (int i = 0; i < COUNT; i++, column += RUN_STEP) {
     runs[i] = make_uint4(0, 0, 0, 0);
     if (vectors && column < t.shape[3]) runs[i] = __ldcs((const uint4 *)(from + column));
 #pragma unroll 1
@@ -74,11 +105,12 @@ DEVICE void load_runs(const Tensor &t, HeadRow row, int column, bool vectors, ui
 }
 
 // `t` is contiguous.
-template <int COUNT, int STEP>
+template <int COUNT>
 DEVICE void store_runs(const Tensor &t, HeadRow row, int column, bool vectors, const uint4 *runs) {
   uint16_t *to = (uint16_t *)t.data + offset_of(t, row);
+  column += threadIdx.x % 4 * 8;
 #pragma unroll
-  for (int i = 0; i < COUNT; i++, column += STEP) {
+  for (int i = 0; i < COUNT; i++, column += RUN_STEP) {
     uint4 run = runs[i];
     if (vectors && column < t.shape[3]) __stcs((uint4 *)(to + column), run);
 #pragma unroll 1
@@ -90,13 +122,13 @@ DEVICE void store_runs(const Tensor &t, HeadRow row, int column, bool vectors, c
   }
 }
 
-// Writes runs of selection's output, and of the branches' gated sum.
-template <typename T, int COUNT, int STEP>
-DEVICE void write_gated_sum(const SelectParams &p, HeadRow row, int column, bool vectors,
-                            uint4 *runs) {
+// Writes a row's lse, selection's output and the branches' gated sum.
+template <typename T, int COUNT>
+DEVICE void write_output(const SelectParams &p, HeadRow row, int column, bool vectors, float peak, float total, uint4 *runs) {
+  if (column == 0 && threadIdx.x % 4 == 0) ((float *)p.lse.data)[offset_of(p.lse, row)] = (peak + log2f(total)) * LN_2;
   const Branch *branches = p.branches;
   const bool mixed = given(&branches[0].gate) || given(&branches[1].o) || given(&branches[2].o);
-  if (given(&branches[0].o)) store_runs<COUNT, STEP>(branches[0].o, row, column, vectors, runs);
+  if (given(&branches[0].o)) store_runs<COUNT>(branches[0].o, row, column, vectors, runs);
   if (mixed && !is_padding(&p.cu_q, row.token, p.q.shape[1])) {
     uint4 others[BRANCHES - 1][COUNT] = {};
     float gates[BRANCHES];
@@ -104,7 +136,7 @@ DEVICE void write_gated_sum(const SelectParams &p, HeadRow row, int column, bool
     for (int b = 0; b < BRANCHES; b++) {
       gates[b] = b == 0 || given(&branches[b].o) ? gate_of(branches[b], row) : 0;
       if (b > 0 && given(&branches[b].o))
-        load_runs<COUNT, STEP>(branches[b].o, row, column, vectors, others[b - 1]);
+        load_runs<COUNT>(branches[b].o, row, column, vectors, others[b - 1]);
     }
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
@@ -118,5 +150,5 @@ DEVICE void write_gated_sum(const SelectParams &p, HeadRow row, int column, bool
       runs[i] = pack_vector<T>(sum);
     }
   }
-  store_runs<COUNT, STEP>(p.out, row, column, vectors, runs);
+  store_runs<COUNT>(p.out, row, column, vectors, runs);
 }

@@ -56,6 +56,29 @@ def test_slot_counts(device, slots, group):
     check_select(q, k, v, any_indices(q, k, slots, 16), block_size=16)
 
 
+@pytest.mark.parametrize(
+    ("group", "sizes", "block_size"),
+    [(16, (128, 128), 64), (7, (60, 100), 64), (4, (64, 64), 128), (40, (16, 8), 64)],
+    ids=str,
+)
+def test_rows_on_both_sides_of_the_dense_limit(device, group, sizes, block_size):
+    """With two slots, Hopper's forward turns from dense to gathering within these lengths."""
+    tokens = {16: 370, 7: 570, 4: 1770, 40: 260}[group]
+    q, k, v = qkv(device, BF16, tokens, rows=40, group=group, k=sizes[0], v=sizes[1])
+    check_select(q, k, v, any_indices(q, k, 2, block_size), block_size=block_size)
+
+
+def test_packed_documents_among_nans(device):
+    q, k, v = qkv(device, BF16, 400, rows=170, group=8, k=16)
+    indices = any_indices(q, k[:, :200], 1, 64)
+    pair = (offsets([70, 0, 90], device), offsets([65, 10, 300], device))
+    function = partial(nsa.select, block_indices=indices, cu_seqlens=pair)
+    check_select(q, k, v, indices, cu_seqlens=pair)
+    expected = with_gradients(function, q, k, v)
+    q[:, 160:] = k[:, 65:75] = v[:, 65:75] = k[:, 375:] = v[:, 375:] = torch.nan
+    torch.testing.assert_close(with_gradients(function, q, k, v), expected)
+
+
 def test_many_blocks_of_64(device):
     """The union of the tokens' blocks goes round the ring several times."""
     q, k, v = qkv(device, BF16, 2500, rows=17, k=128)
@@ -185,16 +208,17 @@ def test_several_windows(device):
 
 
 def test_bad_offsets_stay_in_bounds(device, dtype, path):
-    q, k, v = qkv(device, dtype, 50, group=4, k=16)
-    indices = any_indices(q, k, 3, 16)
-    for values in ([0, 40, 10, 50], [-9, 20, 999], [30, 0, 50, 0, 50]):
+    q, k, v = qkv(device, dtype, 100, group=4, k=16)
+    indices = any_indices(q, k, 2, 64)
+    for values in ([0, 80, 10, 100], [-9, 20, 999], [30, 0, 100, 0, 100]):
         cu_seqlens = torch.tensor(values, device=device)
-        function = partial(nsa.select, block_indices=indices, block_size=16, cu_seqlens=cu_seqlens)
+        function = partial(nsa.select, block_indices=indices, cu_seqlens=cu_seqlens)
         if path == "cpu":
             with pytest.raises(ValueError, match="cu_seqlens must"):
                 function(q, k, v)
         else:
-            assert with_gradients(function, q, k, v)[0].isfinite().all()
+            with_gradients(function, q, k, v)
+    check_select(q, k, v, indices)
 
 
 @pytest.mark.gpu

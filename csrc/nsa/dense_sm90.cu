@@ -1,0 +1,236 @@
+// Forward for rows early in their sequence, which choose most of the blocks that they can see:
+// dense causal attention in one pass, with log(times chosen) added to each block's logits.
+//
+// A block of threads has two warpgroups, each with the heads of 64 / group tokens as its rows, and
+// walks the keys 64 at a time through two stages of k and two of v. Whichever warp is the last to
+// leave a stage refills it. Two blocks share a multiprocessor, so that products and softmax overlap.
+#include "cuda/launch.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/reduce.cuh"
+#include "nsa/plan.h"
+#include "nsa/runs.cuh"
+#include "nsa/tiles.cuh"
+
+constexpr int WARPGROUPS = 2, THREADS = WARPGROUPS * TILE_THREADS, KEYS = 64;
+constexpr int MOST_TOKENS = WARPGROUPS * 64 / FEWEST_DENSE_HEADS;
+enum { K_OPERAND, V_OPERAND };
+
+struct DenseParams {
+  TensorMap q_map, maps[2];
+  SelectParams p;
+  int group, tokens;  // of a warpgroup
+  int tiles, limit;   // per KV head; the first position that is left to the sparse kernels
+  bool vectors;
+};
+
+template <int WIDTH>
+struct DenseMemory {
+  uint16_t q[WARPGROUPS][64 * WIDTH], stages[2][2][KEYS * WIDTH];  // [operand][step % 2]
+  uint8_t times[MOST_TOKENS][MOST_DENSE_KEYS / KEYS];              // by token and block
+  uint64_t q_full, full[2][2];
+  unsigned departures[2][2];
+};
+
+struct DenseTile {
+  int batch, head, first_token, tokens;
+  int first_key, first_position, steps;
+};
+
+DEVICE DenseTile find_tile(const DenseParams &params) {
+  const SelectParams &p = params.p;
+  const int size = WARPGROUPS * params.tokens, heads = (int)p.k.shape[2];
+  const int line = blockIdx.x / params.tiles, tile = params.tiles - 1 - blockIdx.x % params.tiles;
+  PackedTile found = {0, (int64_t)tile * size};
+  if (given(&p.cu_q)) found = packed_tile(&p.cu_q, p.q.shape[1], size, tile);
+  const Span q = sequence_span(&p.cu_q, found.sequence, p.q.shape[1]);
+  const Span k = sequence_span(&p.cu_k, found.sequence, p.k.shape[1]);
+  const int position = (int)(found.row + k.length - q.length);
+  const int tokens = min(min(size, (int)(q.length - found.row)), params.limit - position);
+  return {line / heads, line % heads, (int)(q.start + found.row),
+          tokens,       (int)k.start, position,
+          max(position + tokens + KEYS - 1, 0) / KEYS};
+}
+
+template <int WIDTH>
+DEVICE void load_panels(void *to, const TensorMap *map, uint64_t *full, int batch, int row, int head) {
+#pragma unroll
+  for (int panel = 0; panel < WIDTH / PANEL; panel++) {
+    tma_load(shared_address(to) + panel * 64 * PANEL_ROW_BYTES, map, shared_address(full), batch,
+             row, head, panel * PANEL);
+  }
+}
+
+template <int WIDTH>
+DEVICE void fill_stage(const DenseParams &params, DenseMemory<WIDTH> &memory, const DenseTile &tile,
+                       int operand, int step) {
+  if (step >= tile.steps) return;
+  uint64_t *full = &memory.full[operand][step % 2];
+  mbarrier_arrive_expect(shared_address(full), KEYS * WIDTH * 2);
+  load_panels<WIDTH>(memory.stages[operand][step % 2], &params.maps[operand], full, tile.batch,
+                     tile.first_key + step * KEYS, tile.head);
+}
+
+template <int WIDTH>
+DEVICE void leave_stage(const DenseParams &params, DenseMemory<WIDTH> &memory, const DenseTile &tile,
+                        int operand, int step) {
+  constexpr unsigned WARPS = THREADS / 32;
+  if (threadIdx.x % 32 == 0 && atomicAdd(&memory.departures[operand][step % 2], 1) % WARPS == WARPS - 1)
+    fill_stage(params, memory, tile, operand, step + 2);
+  __syncwarp();
+}
+
+template <int WIDTH>
+DEVICE void start_loads(const DenseParams &params, DenseMemory<WIDTH> &memory, const DenseTile &tile) {
+  mbarrier_init(shared_address(&memory.q_full), 1);
+  for (int i = 0; i < 4; i++) {
+    mbarrier_init(shared_address(&memory.full[i / 2][i % 2]), 1);
+    memory.departures[i / 2][i % 2] = 0;
+  }
+  fence_mbarrier_init();
+  mbarrier_arrive_expect(shared_address(&memory.q_full),
+                         WARPGROUPS * params.tokens * params.group * WIDTH * 2);
+  for (int w = 0; w < WARPGROUPS; w++) {
+    load_panels<WIDTH>(memory.q[w], &params.q_map, &memory.q_full, tile.batch,
+                       tile.first_token + w * params.tokens, tile.head * params.group);
+  }
+  for (int i = 0; i < 4; i++) fill_stage(params, memory, tile, i % 2, i / 2);
+}
+
+template <int WIDTH>
+DEVICE void count_choices(const SelectParams &p, DenseMemory<WIDTH> &memory, const DenseTile &tile) {
+  uint32_t *words = (uint32_t *)memory.times;
+  for (unsigned i = threadIdx.x; i < sizeof memory.times / 4; i += THREADS) words[i] = 0;
+  __syncthreads();
+  const int slots = (int)p.indices.shape[3];
+  for (int i = threadIdx.x; i < tile.tokens * slots; i += THREADS) {
+    const int token = i / slots;
+    const int start = slot_start(&p, tile.batch, tile.first_token + token, tile.head, i % slots,
+                                 tile.first_position + token);
+    const int byte = token * (int)sizeof memory.times[0] + start / KEYS;
+    if (start >= 0) atomicAdd(words + byte / 4, (p.block == KEYS ? 1U : 0x101U) << byte % 4 * 8);
+  }
+  __syncthreads();
+}
+
+// The rows after the tile's last key may be another sequence's, and 0 * NaN would let them in.
+template <int WIDTH>
+DEVICE void clear_unseen_values(uint32_t stage, int seen) {
+  for (int i = threadIdx.x; i < KEYS * WIDTH / 8; i += THREADS) {
+    if (i / 8 % KEYS >= seen) store_shared(stage + 16 * i, make_uint4(0, 0, 0, 0));
+  }
+  fence_async_proxy();
+  __syncthreads();
+}
+
+// One step of the running softmax: scores become weights, and `sums` moves to the new peak.
+template <int COUNT>
+DEVICE void weigh_step(float (&s)[32], float scale, const float *bias, float *peak, float *total,
+                       float (&sums)[COUNT]) {
+  float largest[2] = {-INFINITY, -INFINITY}, decay[2], offset[2];
+#pragma unroll
+  for (int i = 0; i < 32; i++) largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], s[i]);
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    const float next = fmaxf(peak[r], ceilf(warp_max<4>(largest[r]) * scale + bias[r]));
+    decay[r] = fast_exp2(peak[r] - next), offset[r] = bias[r] - next;
+    peak[r] = next, total[r] *= decay[r];
+  }
+#pragma unroll
+  for (int i = 0; i < 32; i++) total[i / 2 % 2] += s[i] = fast_exp2(s[i] * scale + offset[i / 2 % 2]);
+  if (__any_sync(ALL_LANES, decay[0] != 1 || decay[1] != 1)) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) sums[i] *= decay[i / 2 % 2];
+  }
+}
+
+template <typename T, int WIDTH>
+static __global__ void __launch_bounds__(THREADS, 2)
+    attend_densely(const __grid_constant__ DenseParams params) {
+  auto &memory = *(DenseMemory<WIDTH> *)dynamic_shared();
+  const SelectParams &p = params.p;
+  const DenseTile tile = find_tile(params);
+  if (tile.tokens <= 0) return;
+  if (threadIdx.x == 0) start_loads(params, memory, tile);
+  count_choices(p, memory, tile);
+
+  const int warpgroup = __shfl_sync(ALL_LANES, (int)threadIdx.x / TILE_THREADS, 0);
+  const int g = threadIdx.x % TILE_THREADS / 32 * 16 + threadIdx.x % 32 / 4;
+  int token[2];
+#pragma unroll
+  for (int r = 0; r < 2; r++)
+    token[r] = warpgroup * params.tokens + min((g + 8 * r) / params.group, params.tokens - 1);
+  const float scale = (float)p.scale * LOG2_E;
+  float sums[WIDTH / 2] = {}, peak[2] = {LOWEST_PEAK, LOWEST_PEAK}, total[2] = {};
+  mbarrier_wait(shared_address(&memory.q_full), 0);
+  for (int step = 0; step < tile.steps; step++) {
+    const uint32_t values = shared_address(memory.stages[V_OPERAND][step % 2]);
+    const int reach = tile.first_position - step * KEYS;  // the first token's last key
+    float s[32], bias[2];
+    mbarrier_wait(shared_address(&memory.full[K_OPERAND][step % 2]), step / 2 % 2);
+    wgmma_fence();
+    multiply_rows<T, true, KEYS, WIDTH>(s, shared_address(memory.q[warpgroup]),
+                                        shared_address(memory.stages[K_OPERAND][step % 2]));
+    wgmma_commit();
+#pragma unroll
+    for (int r = 0; r < 2; r++) bias[r] = fast_log2(memory.times[token[r]][step]);
+    await_products<true>(s);
+    leave_stage(params, memory, tile, K_OPERAND, step);
+    if (reach < KEYS - 1) {
+#pragma unroll
+      for (int i = 0; i < 32; i++) {
+        if (i / 4 * 8 + i % 2 > reach + token[i / 2 % 2] - (int)threadIdx.x % 4 * 2) s[i] = -INFINITY;
+      }
+    }
+    weigh_step(s, scale, bias, peak, total, sums);
+    uint32_t weights[16];
+#pragma unroll
+    for (int i = 0; i < 16; i++) weights[i] = pack_pair<T>(s[2 * i], s[2 * i + 1]);
+
+    mbarrier_wait(shared_address(&memory.full[V_OPERAND][step % 2]), step / 2 % 2);
+    if (given(&p.cu_k) && reach + tile.tokens < KEYS)
+      clear_unseen_values<WIDTH>(values, reach + tile.tokens);
+    hold_registers(sums);
+    wgmma_fence();
+    add_product<T, true, KEYS, WIDTH>(sums, weights, values);
+    wgmma_commit();
+    await_products<true>(sums);
+    leave_stage(params, memory, tile, V_OPERAND, step);
+  }
+
+  uint4 runs[2][WIDTH / 32];
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    total[r] = warp_sum<4>(total[r]);
+    gather_runs<T, WIDTH / 32>(sums + 2 * r, total[r] == 0 ? 0 : 1 / total[r], runs[r]);
+  }
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    const int head = g + 8 * r - (token[r] - warpgroup * params.tokens) * params.group;
+    if (token[r] >= tile.tokens || head >= params.group) continue;
+    const HeadRow row = {tile.batch, tile.first_token + token[r], tile.head * params.group + head};
+    write_output<T, WIDTH / 32>(p, row, 0, params.vectors, peak[r], total[r], runs[r]);
+  }
+}
+
+template <typename T, int WIDTH>
+static Status launch_dense(const DenseParams &params, const Call *call) {
+  const Tensor &k = params.p.k;
+  const Grid grid = {k.shape[0] * k.shape[2] * params.tiles, THREADS, sizeof(DenseMemory<WIDTH>)};
+  return launch<attend_densely<T, WIDTH>>(call, grid, params);
+}
+
+Status select_dense_sm90(const SelectParams *p, const Call *call, int limit) {
+  DenseParams params = {{}, {}, *p, group_size(&p->q, &p->k)};
+  params.tokens = 64 / params.group, params.limit = limit;
+  params.vectors = outputs_are_vectors(p);
+  const int64_t rows = p->q.shape[1], size = WARPGROUPS * params.tokens;
+  params.tiles = (int)(given(&p->cu_q) ? packed_tile_count(&p->cu_q, rows, size)
+                                       : ceil_div(clamp64(limit + rows - p->k.shape[1], 0, rows), size));
+  const int q_box[4] = {1, params.tokens, params.group, PANEL}, key_box[4] = {1, KEYS, 1, PANEL};
+  TRY(make_tensor_map(&params.q_map, &p->q, q_box, PANEL_ROW_BYTES));
+  TRY(make_tensor_map(&params.maps[K_OPERAND], &p->k, key_box, PANEL_ROW_BYTES));
+  TRY(make_tensor_map(&params.maps[V_OPERAND], &p->v, key_box, PANEL_ROW_BYTES));
+  const bool narrow = p->k.shape[3] <= PANEL && p->v.shape[3] <= PANEL;
+  return WITH_HALF_TYPE(p->q.dtype, narrow ? launch_dense<T, PANEL>(params, call)
+                                           : launch_dense<T, 2 * PANEL>(params, call));
+}
