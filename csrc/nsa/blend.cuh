@@ -224,13 +224,11 @@ DEVICE void receive_round(const BlendParams &params, const Tile &tile, int warp,
       const int last = __shfl_sync(ALL_LANES, last_key, pair.lane) - (int)pair.piece;
       pair = take_pair(own_piece);
       if (params.plan.tune & 4) prefetch_weights<FORWARD>(params, rows, pair);
-      uint32_t a[4][4], factors[2];
+      // Multiplying by 1 puts the words in operand order once, where moves would be repeated.
+ uint32_t a[4][4], factors[2] = {pack_pair<T>(1, 1), pack_pair<T>(1, 1)};
       if (FORWARD) join_softmax<T>(rows, weights.peak, factors);
 #pragma unroll
-      for (int i = 0; i < 16; i++) {
-        const uint32_t two = weights.a[i / 4][i % 4];
-        a[i / 4][i % 4] = FORWARD ? multiply_pairs<T>(two, factors[i % 2]) : two;
-      }
+      for (int i = 0; i < 16; i++) a[i / 4][i % 4] = multiply_pairs<T>(weights.a[i / 4][i % 4], factors[i % 2]);
       if (EARLY) load_weights<FORWARD>(params, rows, pair, weights);
       const uint32_t stage = stage_address(params.ring, at);
       if (wide) {
@@ -271,9 +269,8 @@ DEVICE void write_rows(const BlendParams &params, const Tile &tile, int warp, co
 }
 
 template <typename T, bool FORWARD, bool TMA, bool EARLY = false>
-DEVICE void consume_tile(const BlendParams &params, const Tile &tile, RingCursor &at) {
-  const Plan &plan = params.plan;
-  const int warp = tile.first_warp + threadIdx.x / 32;
+DEVICE void consume_tile(const BlendParams &params, const Tile &tile, int warp, RingCursor &at) {
+ const Plan &plan = params.plan;
   Rows rows = {};
 #pragma unroll
   for (int r = 0; r < 2; r++) {
@@ -293,11 +290,12 @@ template <typename T, bool FORWARD, bool TMA, bool EARLY = false>
 static __global__ void __launch_bounds__(BLEND_THREADS)
     blend(const __grid_constant__ BlendParams params) {
   open_ring<TMA>();
-  RingCursor at = {};
+  const int warp = __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0);  // known to be uniform
+ RingCursor at = {};
   for (int turn = blockIdx.x; turn < params.tiles; turn += gridDim.x) {
     const Tile tile = tile_of<FORWARD>(params, turn);
-    if (threadIdx.x < 32 * CONSUMERS) {
-      consume_tile<T, FORWARD, TMA, EARLY>(params, tile, at);
+    if (warp < CONSUMERS) {
+      consume_tile<T, FORWARD, TMA, EARLY>(params, tile, tile.first_warp + warp, at);
     } else {
       for (int slot = 0; slot < params.plan.slots; slot += round_slots(params))
         send_round<FORWARD, TMA>(params, tile, slot, at);

@@ -89,13 +89,17 @@ DEVICE void send_piece(RingShape shape, RingCursor &at, const Tensor &matrix, co
     if (panels > 0) copy_piece(shape, stage, matrix, slice, (int)first);
     mbarrier_arrive_after_copies(full);
   }
-  if (threadIdx.x % 32 == 0) {
-    header.tags[at.stage] = first | (last ? LAST_TAG : 0);
+  bool leads = threadIdx.x % 32 == 0;
+ if constexpr (TMA) leads = elect_one();
+ if (leads) {
+ header.tags[at.stage] = first | (last ? LAST_TAG : 0);
     if constexpr (TMA) {
       const int panel_bytes = shape.piece * PANEL_ROW_BYTES;
       mbarrier_arrive_expect(full, panels * panel_bytes);
-      for (int panel = 0; panel < panels; panel++) {
-        tma_load(stage + panel * panel_bytes, map, full, slice.batch, (int)first, slice.head,
+      #pragma unroll
+ for (int panel = 0; panel < 2; panel++) {
+ if (panel == panels) break;
+ tma_load(stage + panel * panel_bytes, map, full, slice.batch, (int)first, slice.head,
                  slice.first_column + panel * PANEL);
       }
     } else {
