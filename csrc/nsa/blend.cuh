@@ -58,51 +58,54 @@ DEVICE int head_of(const BlendParams &params, int warp, int half) {
 
 DEVICE int round_slots(const BlendParams &params) { return params.token_warps ? 32 : 16; }
 
-// The first row of the piece in this lane's slot.
-DEVICE uint32_t lane_piece(const BlendParams &params, const Tile &tile, int warp, int first_slot) {
-  const Plan &plan = params.plan;
-  const int token = token_of(params, warp, threadIdx.x % 32 / 16);
-  const int slot = first_slot + (threadIdx.x & (round_slots(params) - 1));
-  if (token >= tile.window.tokens || slot >= plan.slots) return NO_PIECE;
-  const int *rows = plan.first_keys + (int64_t)tile.number * plan.window_pairs;
-  return min((uint32_t)rows[token * plan.slots + slot], NO_PIECE);
+// A warp has 32 *places* in each round: slots of its token, or 16 of each of its two.
+// This gives the number within the window of a place's pair, and how many places from it on exist.
+DEVICE int2 pair_at(const BlendParams &params, const Tile &tile, int warp, int first_slot,
+                    int place) {
+  const int token = token_of(params, warp, place / 16);
+  const int slot = first_slot + (place & (round_slots(params) - 1));
+  return make_int2(token * params.plan.slots + slot,
+                   token < tile.window.tokens ? params.plan.slots - slot : 0);
 }
 
-// The warp's least piece from `floor` on.
-DEVICE uint32_t least_from(const uint32_t (&pieces)[CONSUMERS], uint32_t floor) {
-  uint32_t least = NO_PIECE - floor;
-#pragma unroll
-  for (int i = 0; i < CONSUMERS; i++) least = min(least, pieces[i] - floor);
-  return floor + __reduce_min_sync(ALL_LANES, least);
+DEVICE uint32_t piece_of(const Plan &plan, const Tile &tile, int pair) {
+  return min((uint32_t)plan.first_keys[(int64_t)tile.number * plan.window_pairs + pair], NO_PIECE);
 }
 
+// Lanes c and c + 16 hold the places of consumer c.
 template <bool FORWARD, bool TMA>
-DEVICE void send_round(const BlendParams &params, const Tile &tile, int first_slot,
-                       RingCursor &at) {
-  uint32_t pieces[CONSUMERS];
+DEVICE void send_round(const BlendParams &params, const Tile &tile, int first_slot, Producer &at) {
+  const int consumer = threadIdx.x % 16;
+  const int2 pairs =
+      pair_at(params, tile, tile.first_warp + consumer, first_slot, threadIdx.x & 16);
+  uint32_t pieces[16];
 #pragma unroll
-  for (int i = 0; i < CONSUMERS; i++)
-    pieces[i] = lane_piece(params, tile, tile.first_warp + i, first_slot);
-  uint32_t next = least_from(pieces, 0);
-  do {
-    const uint32_t piece = next;
-    if (piece != NO_PIECE) next = least_from(pieces, piece + 1);
+  for (int i = 0; i < 16; i++)
+    pieces[i] =
+        consumer < CONSUMERS && i < pairs.y ? piece_of(params.plan, tile, pairs.x + i) : NO_PIECE;
+  for (uint32_t floor = 0;;) {
+    uint32_t least[2] = {NO_PIECE - floor, NO_PIECE - floor};  // those under the floor wrap round
+#pragma unroll
+    for (int i = 0; i < 16; i++) least[i % 2] = min(least[i % 2], pieces[i] - floor);
+    const uint32_t own = min(least[0], least[1]) + floor, piece = __reduce_min_sync(ALL_LANES, own);
+    if (piece == NO_PIECE) return;
+    const bool wants = __ballot_sync(ALL_LANES, own == piece) & 0x10001U << consumer;
     send_piece<TMA>(params.ring, at, FORWARD ? params.plan.p.v : params.plan.p.k, &params.map,
-                    tile.slice, piece, next == NO_PIECE);
-  } while (next != NO_PIECE);
+                    tile.slice, (int)piece, wants);
+    floor = piece + 1;
+  }
 }
 
 // A lane's part of its rows g and g + 8.
 struct Rows {
   float sums[COLUMNS / 2], peak[2], total[2];
-  uint32_t pair[2];  // the first of the token's round, in the chunk; NO_ROW for an unused row
-  int head[2];
+  int head[2];  // negative for an unused row
 };
 
-// A warp's next pair.
 struct Pair {
   uint32_t piece;
-  int lane;  // that stands for its slot
+  // Its number in the chunk * 128 + whether it belongs to the second token * 64 + its last key
+  uint32_t details;
 };
 
 struct Weights {
@@ -110,53 +113,56 @@ struct Weights {
   float2 peak[2];
 };
 
-// Takes the least of the lanes' pieces.
-DEVICE Pair take_pair(uint32_t &own_piece) {
-  const uint32_t piece = __reduce_min_sync(ALL_LANES, own_piece);
-  const int lane = (int)__reduce_min_sync(ALL_LANES, own_piece == piece ? threadIdx.x % 32 : 32);
-  if ((int)threadIdx.x % 32 == lane) own_piece = NO_PIECE;
-  return {piece, lane};
-}
-
-// The number of the pair for half r of the rows, or NO_ROW if it belongs to the warp's other token.
-DEVICE uint32_t pair_number(const BlendParams &params, const Rows &rows, Pair pair, int r) {
-  const bool used = (pair.piece != NO_PIECE) & (rows.pair[r] != NO_ROW) &
-                    ((params.token_warps != 0) | (pair.lane / 16 == r));
-  return used ? rows.pair[r] + (pair.lane & (round_slots(params) - 1)) : NO_ROW;
-}
-
-// The four lanes of a row take its four steps.
-template <bool FORWARD>
-DEVICE void prefetch_weights(const BlendParams &params, const Rows &rows, Pair pair) {
+DEVICE Pair lane_pair(const BlendParams &params, const Tile &tile, int warp, int first_slot) {
   const Plan &plan = params.plan;
-  const int step = threadIdx.x % 4;
-#pragma unroll
-  for (int r = 0; r < 2; r++) {
-    const uint32_t number = pair_number(params, rows, pair, r);
-    if (number == NO_ROW) continue;
-    if (16 * step < plan.piece)
-      prefetch_l2(lane_weights(plan, weight_place(plan, number, rows.head[r]) + step * plan.group));
-    if (FORWARD) prefetch_l2((const float2 *)plan.peaks + (number * plan.group + rows.head[r]));
-  }
+  const int lane = threadIdx.x % 32, second = params.token_warps == 0 && lane >= 16;
+  const int2 pair = pair_at(params, tile, warp, first_slot, lane);
+  const uint32_t piece = pair.y > 0 ? piece_of(plan, tile, pair.x) : NO_PIECE;
+  if (piece == NO_PIECE) return {NO_PIECE, 0};
+  const Place place =
+      query_place(&plan.p, tile.window.first_token + token_of(params, warp, second));
+  const int last_key = min(place.first_key + place.position - (int)piece, MAX_PIECE - 1);
+  return {piece, (first_pair(plan, tile.number) + pair.x) * 128 + second * 64 + last_key};
 }
 
+// Takes the least of the lanes' pairs.
+DEVICE Pair take_pair(Pair &own) {
+  const uint32_t piece = __reduce_min_sync(ALL_LANES, own.piece);
+  const uint32_t details = __reduce_min_sync(ALL_LANES, own.piece == piece ? own.details : ~0U);
+  if (own.details == details) own.piece = NO_PIECE;
+  return {piece, details};
+}
+
+// The rows of the warp's other token get weights of zero.
 template <bool FORWARD>
 DEVICE void load_weights(const BlendParams &params, const Rows &rows, Pair pair, Weights &weights) {
   const Plan &plan = params.plan;
+  const uint32_t number = pair.details / 128;
 #pragma unroll
   for (int r = 0; r < 2; r++) {
-    const uint32_t number = pair_number(params, rows, pair, r);
+    const bool owned = (params.token_warps != 0) | ((int)(pair.details / 64 % 2) == r);
+    const bool used = (pair.piece != NO_PIECE) & owned & (rows.head[r] >= 0);
     const uint2 *from = lane_weights(plan, weight_place(plan, number, rows.head[r]));
 #pragma unroll
     for (int step = 0; step < 4; step++, from += 4 * plan.group) {
       uint2 two = make_uint2(0, 0);
-      if ((number != NO_ROW) & (16 * step < plan.piece)) two = __ldcs(from);
+      if (used & (16 * step < plan.piece)) two = __ldcs(from);
       weights.a[step][r] = two.x, weights.a[step][r + 2] = two.y;
     }
     weights.peak[r] = make_float2(LOWEST_PEAK, 0);
-    if (FORWARD && number != NO_ROW)
+    if (FORWARD && used)
       weights.peak[r] = __ldcs((const float2 *)plan.peaks + (number * plan.group + rows.head[r]));
   }
+}
+
+// A line of 128 bytes per lane.
+template <bool FORWARD>
+DEVICE void prefetch_weights(const Plan &plan, Pair pair) {
+  const int lane = threadIdx.x % 32, lines = plan.group * plan.piece / 64;
+  const uint32_t number = pair.details / 128;
+  if (pair.piece == NO_PIECE) return;
+  if (lane < lines) prefetch_l2(lane_weights(plan, weight_place(plan, number, 4 * lane)));
+  if (FORWARD && lane == 31) prefetch_l2((const float2 *)plan.peaks + number * plan.group);
 }
 
 // Raises the rows' peaks to cover a pair, and gives the powers of two that scale its weights.
@@ -208,40 +214,36 @@ DEVICE void add_piece(float *sums, const uint32_t (*a)[4], uint32_t stage, int p
 }
 
 template <typename T, bool FORWARD, bool TMA, bool EARLY = false>
-DEVICE void receive_round(const BlendParams &params, const Tile &tile, int warp, int first_slot,
-                          RingCursor &at, Rows &rows) {
-  const int token = tile.window.first_token + token_of(params, warp, threadIdx.x % 32 / 16);
-  uint32_t own_piece = lane_piece(params, tile, warp, first_slot), tag;
-  const Place place = own_piece == NO_PIECE ? Place{} : query_place(&params.plan.p, token);
- const int last_key = place.first_key + place.position;
-  const bool wide = tile.slice.width > PANEL;
-  Pair pair = take_pair(own_piece);
+DEVICE void receive_round(const BlendParams &params, const Tile &tile, int consumer, int first_slot,
+                          uint32_t &posts, Rows &rows) {
+  Pair own = lane_pair(params, tile, tile.first_warp + consumer, first_slot), next = take_pair(own);
   Weights weights;
-  load_weights<FORWARD>(params, rows, pair, weights);
-  do {
-    tag = receive_tag<TMA>(at);
-    while (pair.piece == (tag & NO_PIECE) && pair.piece != NO_PIECE) {
-      const int last = __shfl_sync(ALL_LANES, last_key, pair.lane) - (int)pair.piece;
-      pair = take_pair(own_piece);
-      if (params.plan.tune & 4) prefetch_weights<FORWARD>(params, rows, pair);
+  load_weights<FORWARD>(params, rows, next, weights);
+  while (next.piece != NO_PIECE) {
+    const uint32_t piece = next.piece;
+    int stage = -1;
+    do {
+      const int last_key = next.details % 64;
+      next = take_pair(own);
+      if (params.plan.tune & 4) prefetch_weights<FORWARD>(params.plan, next);
       // Multiplying by 1 puts the words in operand order once, where moves would be repeated.
- uint32_t a[4][4], factors[2] = {pack_pair<T>(1, 1), pack_pair<T>(1, 1)};
+      uint32_t a[4][4], factors[2] = {pack_pair<T>(1, 1), pack_pair<T>(1, 1)};
       if (FORWARD) join_softmax<T>(rows, weights.peak, factors);
 #pragma unroll
-      for (int i = 0; i < 16; i++) a[i / 4][i % 4] = multiply_pairs<T>(weights.a[i / 4][i % 4], factors[i % 2]);
-      if (EARLY) load_weights<FORWARD>(params, rows, pair, weights);
-      const uint32_t stage = stage_address(params.ring, at);
-      if (wide) {
-        add_piece<T, 2>(rows.sums, a, stage, params.ring.piece, last);
+      for (int i = 0; i < 16; i++)
+        a[i / 4][i % 4] = multiply_pairs<T>(weights.a[i / 4][i % 4], factors[i % 2]);
+      if (EARLY) load_weights<FORWARD>(params, rows, next, weights);
+      if (stage < 0) stage = receive_piece<TMA>(consumer, posts);
+      const uint32_t address = stage_address(params.ring, stage);
+      if (tile.slice.width > PANEL) {
+        add_piece<T, 2>(rows.sums, a, address, params.ring.piece, last_key);
       } else {
-        add_piece<T, 1>(rows.sums, a, stage, params.ring.piece, last);
+        add_piece<T, 1>(rows.sums, a, address, params.ring.piece, last_key);
       }
-      if (!EARLY) load_weights<FORWARD>(params, rows, pair, weights);
-    }
-    release_stage(params.ring, at);
-  } while (!(tag & LAST_TAG));
-#pragma unroll
-  for (int r = 0; r < 2; r++) rows.pair[r] += rows.pair[r] == NO_ROW ? 0 : round_slots(params);
+      if (next.piece != piece) release_stage(stage);
+      if (!EARLY) load_weights<FORWARD>(params, rows, next, weights);
+    } while (next.piece == piece);
+  }
 }
 
 template <typename T, bool FORWARD>
@@ -256,7 +258,7 @@ DEVICE void write_rows(const BlendParams &params, const Tile &tile, int warp, co
   }
 #pragma unroll
   for (int r = 0; r < 2; r++) {
-    if (rows.pair[r] == NO_ROW) continue;
+    if (rows.head[r] < 0) continue;
     const HeadRow row = {tile.window.batch, tile.window.first_token + token_of(params, warp, r),
                          tile.window.head * params.plan.group + rows.head[r]};
     const int column = tile.slice.first_column;
@@ -269,8 +271,10 @@ DEVICE void write_rows(const BlendParams &params, const Tile &tile, int warp, co
 }
 
 template <typename T, bool FORWARD, bool TMA, bool EARLY = false>
-DEVICE void consume_tile(const BlendParams &params, const Tile &tile, int warp, RingCursor &at) {
- const Plan &plan = params.plan;
+DEVICE void consume_tile(const BlendParams &params, const Tile &tile, int consumer,
+                         uint32_t &posts) {
+  const Plan &plan = params.plan;
+  const int warp = tile.first_warp + consumer;
   Rows rows = {};
 #pragma unroll
   for (int r = 0; r < 2; r++) {
@@ -279,10 +283,10 @@ DEVICE void consume_tile(const BlendParams &params, const Tile &tile, int warp, 
     const int *first_keys = plan.first_keys + (int64_t)tile.number * plan.window_pairs;
     const bool used = token < tile.window.tokens && rows.head[r] < plan.group &&
                       (!FORWARD || first_keys[token * plan.slots] != DENSE_ROW);
-    rows.pair[r] = used ? first_pair(plan, tile.number) + token * plan.slots : NO_ROW;
+    if (!used) rows.head[r] = -1;
   }
   for (int slot = 0; slot < plan.slots; slot += round_slots(params))
-    receive_round<T, FORWARD, TMA, EARLY>(params, tile, warp, slot, at, rows);
+    receive_round<T, FORWARD, TMA, EARLY>(params, tile, consumer, slot, posts, rows);
   write_rows<T, FORWARD>(params, tile, warp, rows);
 }
 
@@ -291,11 +295,11 @@ static __global__ void __launch_bounds__(BLEND_THREADS)
     blend(const __grid_constant__ BlendParams params) {
   open_ring<TMA>();
   const int warp = __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0);  // known to be uniform
- RingCursor at = {};
+  Producer at = {};
   for (int turn = blockIdx.x; turn < params.tiles; turn += gridDim.x) {
     const Tile tile = tile_of<FORWARD>(params, turn);
     if (warp < CONSUMERS) {
-      consume_tile<T, FORWARD, TMA, EARLY>(params, tile, tile.first_warp + warp, at);
+      consume_tile<T, FORWARD, TMA, EARLY>(params, tile, warp, at.posts);
     } else {
       for (int slot = 0; slot < params.plan.slots; slot += round_slots(params))
         send_round<FORWARD, TMA>(params, tile, slot, at);

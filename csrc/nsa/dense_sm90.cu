@@ -3,9 +3,10 @@
 //
 // A block of threads has two warpgroups, each with the heads of 64 / group tokens as its rows, and
 // walks the keys 64 at a time through two stages of k and two of v. Whichever warp is the last to
-// leave a stage refills it. Two blocks share a multiprocessor, so that products and softmax overlap.
+// leave a stage refills it. Two blocks share a multiprocessor, so that products and softmax
+// overlap.
 #include "cuda/launch.cuh"
-#include "cuda/ptx/tma.cuh"
+
 #include "cuda/reduce.cuh"
 #include "nsa/plan.h"
 #include "nsa/runs.cuh"
@@ -46,41 +47,37 @@ DEVICE DenseTile find_tile(const DenseParams &params) {
   const Span k = sequence_span(&p.cu_k, found.sequence, p.k.shape[1]);
   const int position = (int)(found.row + k.length - q.length);
   const int tokens = min(min(size, (int)(q.length - found.row)), params.limit - position);
-  return {line / heads, line % heads, (int)(q.start + found.row),
-          tokens,       (int)k.start, position,
+  return {line / heads,
+          line % heads,
+          (int)(q.start + found.row),
+          tokens,
+          (int)k.start,
+          position,
           max(position + tokens + KEYS - 1, 0) / KEYS};
-}
-
-template <int WIDTH>
-DEVICE void load_panels(void *to, const TensorMap *map, uint64_t *full, int batch, int row, int head) {
-#pragma unroll
-  for (int panel = 0; panel < WIDTH / PANEL; panel++) {
-    tma_load(shared_address(to) + panel * 64 * PANEL_ROW_BYTES, map, shared_address(full), batch,
-             row, head, panel * PANEL);
-  }
 }
 
 template <int WIDTH>
 DEVICE void fill_stage(const DenseParams &params, DenseMemory<WIDTH> &memory, const DenseTile &tile,
                        int operand, int step) {
   if (step >= tile.steps) return;
-  uint64_t *full = &memory.full[operand][step % 2];
-  mbarrier_arrive_expect(shared_address(full), KEYS * WIDTH * 2);
-  load_panels<WIDTH>(memory.stages[operand][step % 2], &params.maps[operand], full, tile.batch,
-                     tile.first_key + step * KEYS, tile.head);
+  const uint32_t full = shared_address(&memory.full[operand][step % 2]);
+  mbarrier_arrive_expect(full, KEYS * WIDTH * 2);
+  load_box<KEYS, WIDTH>(memory.stages[operand][step % 2], 0, &params.maps[operand], full,
+                        {tile.batch, tile.first_key + step * KEYS, tile.head});
 }
 
 template <int WIDTH>
-DEVICE void leave_stage(const DenseParams &params, DenseMemory<WIDTH> &memory, const DenseTile &tile,
-                        int operand, int step) {
+DEVICE void leave_stage(const DenseParams &params, DenseMemory<WIDTH> &memory,
+                        const DenseTile &tile, int operand, int step) {
   constexpr unsigned WARPS = THREADS / 32;
-  if (threadIdx.x % 32 == 0 && atomicAdd(&memory.departures[operand][step % 2], 1) % WARPS == WARPS - 1)
+  if (elect_one() && atomicAdd(&memory.departures[operand][step % 2], 1) % WARPS == WARPS - 1)
     fill_stage(params, memory, tile, operand, step + 2);
   __syncwarp();
 }
 
 template <int WIDTH>
-DEVICE void start_loads(const DenseParams &params, DenseMemory<WIDTH> &memory, const DenseTile &tile) {
+DEVICE void start_loads(const DenseParams &params, DenseMemory<WIDTH> &memory,
+                        const DenseTile &tile) {
   mbarrier_init(shared_address(&memory.q_full), 1);
   for (int i = 0; i < 4; i++) {
     mbarrier_init(shared_address(&memory.full[i / 2][i % 2]), 1);
@@ -90,14 +87,16 @@ DEVICE void start_loads(const DenseParams &params, DenseMemory<WIDTH> &memory, c
   mbarrier_arrive_expect(shared_address(&memory.q_full),
                          WARPGROUPS * params.tokens * params.group * WIDTH * 2);
   for (int w = 0; w < WARPGROUPS; w++) {
-    load_panels<WIDTH>(memory.q[w], &params.q_map, &memory.q_full, tile.batch,
-                       tile.first_token + w * params.tokens, tile.head * params.group);
+    load_box<64, WIDTH>(
+        memory.q[w], 0, &params.q_map, shared_address(&memory.q_full),
+        {tile.batch, tile.first_token + w * params.tokens, tile.head * params.group});
   }
   for (int i = 0; i < 4; i++) fill_stage(params, memory, tile, i % 2, i / 2);
 }
 
 template <int WIDTH>
-DEVICE void count_choices(const SelectParams &p, DenseMemory<WIDTH> &memory, const DenseTile &tile) {
+DEVICE void count_choices(const SelectParams &p, DenseMemory<WIDTH> &memory,
+                          const DenseTile &tile) {
   uint32_t *words = (uint32_t *)memory.times;
   for (unsigned i = threadIdx.x; i < sizeof memory.times / 4; i += THREADS) words[i] = 0;
   __syncthreads();
@@ -136,7 +135,8 @@ DEVICE void weigh_step(float (&s)[32], float scale, const float *bias, float *pe
     peak[r] = next, total[r] *= decay[r];
   }
 #pragma unroll
-  for (int i = 0; i < 32; i++) total[i / 2 % 2] += s[i] = fast_exp2(s[i] * scale + offset[i / 2 % 2]);
+  for (int i = 0; i < 32; i++)
+    total[i / 2 % 2] += s[i] = fast_exp2(s[i] * scale + offset[i / 2 % 2]);
   if (__any_sync(ALL_LANES, decay[0] != 1 || decay[1] != 1)) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) sums[i] *= decay[i / 2 % 2];
@@ -178,7 +178,8 @@ static __global__ void __launch_bounds__(THREADS, 2)
     if (reach < KEYS - 1) {
 #pragma unroll
       for (int i = 0; i < 32; i++) {
-        if (i / 4 * 8 + i % 2 > reach + token[i / 2 % 2] - (int)threadIdx.x % 4 * 2) s[i] = -INFINITY;
+        if (i / 4 * 8 + i % 2 > reach + token[i / 2 % 2] - (int)threadIdx.x % 4 * 2)
+          s[i] = -INFINITY;
       }
     }
     weigh_step(s, scale, bias, peak, total, sums);
@@ -224,8 +225,9 @@ Status select_dense_sm90(const SelectParams *p, const Call *call, int limit) {
   params.tokens = 64 / params.group, params.limit = limit;
   params.vectors = outputs_are_vectors(p);
   const int64_t rows = p->q.shape[1], size = WARPGROUPS * params.tokens;
-  params.tiles = (int)(given(&p->cu_q) ? packed_tile_count(&p->cu_q, rows, size)
-                                       : ceil_div(clamp64(limit + rows - p->k.shape[1], 0, rows), size));
+  params.tiles =
+      (int)(given(&p->cu_q) ? packed_tile_count(&p->cu_q, rows, size)
+                            : ceil_div(clamp64(limit + rows - p->k.shape[1], 0, rows), size));
   const int q_box[4] = {1, params.tokens, params.group, PANEL}, key_box[4] = {1, KEYS, 1, PANEL};
   TRY(make_tensor_map(&params.q_map, &p->q, q_box, PANEL_ROW_BYTES));
   TRY(make_tensor_map(&params.maps[K_OPERAND], &p->k, key_box, PANEL_ROW_BYTES));

@@ -13,8 +13,11 @@ DEVICE int2 piece_of_pair(const Plan &plan, Window window, int pair) {
   const int token = divide(pair, plan.by_slots), slot = pair - token * plan.slots;
   const int row = window.first_token + token, halved = plan.p.block > MAX_PIECE;
   const Place place = query_place(&plan.p, row);
-  if (plan.dense_limit > 0 && place.position < plan.dense_limit && !is_padding(&plan.p.cu_q, row, plan.p.q.shape[1])) return make_int2(-1, DENSE_ROW);
- const int start = slot_start(&plan.p, window.batch, row, window.head, slot >> halved, place.position);
+  if (plan.dense_limit > 0 && place.position < plan.dense_limit &&
+      !is_padding(&plan.p.cu_q, row, plan.p.q.shape[1]))
+    return make_int2(-1, DENSE_ROW);
+  const int start =
+      slot_start(&plan.p, window.batch, row, window.head, slot >> halved, place.position);
   const int first = start + (slot & halved) * MAX_PIECE;
   if (start < 0 || first > place.position) return make_int2(-1, -1);
   const int first_piece = (place.first_key >> plan.piece_log2) + place.sequence;

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "cuda/grid.h"
-#include "cuda/ptx/tma.cuh"
 #include "nsa/plan.h"
 #include "nsa/tiles.cuh"
 
@@ -49,10 +48,9 @@ DEVICE void look_up(const Plan &plan, RowCursor &cursor) {
   cursor.pair = cursor.row < cursor.rows ? cursor.entries[divide(cursor.row, plan.by_group)] : -1;
 }
 
-template <int ROWS>
-DEVICE RowCursor start_rows(const Plan &plan, const Item &item) {
+DEVICE RowCursor start_rows(const Plan &plan, const Item &item, int row) {
   RowCursor cursor = {plan.entries + (int64_t)item.window * plan.window_pairs + item.first_entry,
-                      own_row<ROWS>(), item.entries * plan.group};
+                      row, item.entries * plan.group};
   look_up(plan, cursor);
   return cursor;
 }
@@ -87,54 +85,9 @@ DEVICE void gather_rows(uint32_t tile, const Tensor &t, const uint4 *start, Gath
   }
 }
 
-// On Hopper, boxes of whole heads go by TMA instead, and each stage has a barrier for them.
-template <bool HOPPER>
-DEVICE bool uses_boxes(const Plan &plan) {
-  return HOPPER && plan.box_heads > 0;
-}
-
-template <bool HOPPER, int ROWS, int STAGES>
-DEVICE void open_stages(const Plan &plan, uint64_t (&full)[STAGES]) {
-  if constexpr (HOPPER) {
-    if (plan.box_heads == 0 || threadIdx.x >= STAGES) return;
-    mbarrier_init(shared_address(&full[threadIdx.x]), ROWS / plan.box_heads);
-    fence_mbarrier_init();
-  }
-}
-
-template <int ROWS>
-DEVICE bool leads_box(const Plan &plan) {
-  return threadIdx.x % 32 < ROWS / 4 && (threadIdx.x % 32 & (plan.box_heads - 1)) == 0;
-}
-
-// A missing row reads from outside the tensor, which gives zeros.
-template <int ROWS, int WIDTH>
-DEVICE void gather_box(const Plan &plan, uint32_t tile, const TensorMap *map, uint32_t barrier,
-                       Window window, GatheredRow row) {
-  const int token = row.pair < 0 ? -1 : window.first_token + row.token;
-#pragma unroll
-  for (int panel = 0; panel < WIDTH / PANEL; panel++) {
-    tma_load(tile + (panel * ROWS + own_row<ROWS>()) * PANEL_ROW_BYTES, map, barrier, window.batch,
-             token, window.head * plan.group + row.head, panel * PANEL);
-  }
-}
-
-// Waits for the rows of the block's `step`th tile, and for every warp to finish the tile before.
-// Returns whether any thread voted.
-template <bool HOPPER, int STAGES>
-DEVICE bool await_rows(const Plan &plan, uint64_t (&full)[STAGES], unsigned step, bool new_piece,
-                       bool vote = false) {
-  copy_async_wait<STAGES - 2>();
-  if constexpr (HOPPER) {
-    if (new_piece || plan.box_heads == 0) fence_async_proxy();
-    if (plan.box_heads > 0) mbarrier_wait(shared_address(&full[step % STAGES]), step / STAGES % 2);
-  }
-  return __syncthreads_or(vote);
-}
-
 // Where a row's first 16 weights lie, in units of 32 bytes. The next 16 lie `group` units on.
 DEVICE uint32_t weight_place(const Plan &plan, uint32_t pair, int head) {
-  return pair * plan.group * (plan.piece / 16) + head;
+  return pair * plan.group * (plan.piece >> 4) + head;
 }
 
 DEVICE uint2 *lane_weights(const Plan &plan, uint32_t place) {

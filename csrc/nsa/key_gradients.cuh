@@ -17,9 +17,11 @@ struct GradientMemory {
   uint16_t k[64 * K], v[64 * V], q[2][ROWS * K], dout[2][ROWS * V];
   RowFacts facts[2][ROWS];
   uint32_t places[2][ROWS];  // of the rows' weights
-  uint64_t full[2];
   int mailbox;
 };
+
+// The first of this lane's two keys, within the piece.
+DEVICE int own_key() { return threadIdx.x % TILE_THREADS / 32 * 16 + threadIdx.x % 32 / 4; }
 
 // Turns scores and dP into fragments of P and dS. `key` is the first of this lane's two.
 template <typename T, int ROWS, bool MASKED>
@@ -33,9 +35,9 @@ DEVICE void differentiate_softmax(const float *s, const float *dp, const RowFact
       const RowFacts row = facts[8 * n + threadIdx.x % 4 * 2 + column];
 #pragma unroll
       for (int i = column; i < 4; i += 2) {
-        const float weight = row.gate * fast_exp2(s[4 * n + i] * scale - row.lse);
-        p[i] = !MASKED || key + i / 2 * 8 <= row.last_key ? weight : 0;
+        p[i] = row.gate * fast_exp2(s[4 * n + i] * scale - row.lse);
         ds[i] = p[i] * (dp[4 * n + i] - row.delta);
+        if (MASKED && key + i / 2 * 8 > row.last_key) p[i] = ds[i] = 0;
       }
     }
 #pragma unroll
@@ -46,74 +48,54 @@ DEVICE void differentiate_softmax(const float *s, const float *dp, const RowFact
   }
 }
 
+// Row 8n + g goes to places[n] + `shift`.
 template <int ROWS>
-DEVICE void store_score_gradients(const Plan &plan, const uint32_t *ds, const uint32_t *places) {
-  uint2 *start = lane_weights(plan, threadIdx.x / 32 * plan.group);
+DEVICE void store_score_gradients(const Plan &plan, const uint32_t *ds, const uint32_t *places,
+                                  int shift) {
+  uint2 *start = lane_weights(plan, own_key() / 16 * plan.group + shift);
 #pragma unroll
   for (int n = 0; n < ROWS / 8; n++) {
-    const uint32_t place = places[8 * n + threadIdx.x % 32 / 4];
     const uint2 weights = make_uint2(transpose_matrix(ds[2 * n]), transpose_matrix(ds[2 * n + 1]));
-    if (place != NO_ROW) __stcs(start + 4 * place, weights);
+    if (places[n] != NO_ROW) __stcs(start + 4 * places[n], weights);
   }
 }
 
-// Adds columns from `first_column` on to `sums`, which has the shape of `model`.
+// Adds columns from `first_column` on to `sums`, the gradient of `model`.
 template <int COUNT>
 DEVICE void add_to_sums(float *sums, const Tensor &model, Window window, const Item &item,
                         int first_column, const float (&d)[COUNT], float factor) {
-  const int width = (int)model.shape[3];
+  const int width = (int)model.shape[3], column = first_column + threadIdx.x % 4 * 2;
 #pragma unroll
   for (int half = 0; half < 2; half++) {
-    const int key = threadIdx.x / 32 * 16 + half * 8 + threadIdx.x % 32 / 4;
+    const int key = own_key() + 8 * half;
     if (!sums || key >= item.keys) continue;
     const int64_t row = window.batch * model.shape[1] + item.first_key + key;
-    const int lane_column = first_column + threadIdx.x % 4 * 2;
-    float *to = sums + (row * model.shape[2] + window.head) * width + lane_column;
+    float *to = sums + (row * model.shape[2] + window.head) * summed_width(width) + column;
 #pragma unroll
     for (int n = 0; n < COUNT / 4; n++) {
-      const float first = d[4 * n + 2 * half] * factor, second = d[4 * n + 2 * half + 1] * factor;
-      const int left = width - lane_column - 8 * n;
-      if (width % 2 == 0) {
-        if (left > 0) atomic_add_pair(to + 8 * n, first, second);
-      } else {
-        if (left > 0) atomicAdd(to + 8 * n, first);
-        if (left > 1) atomicAdd(to + 8 * n + 1, second);
-      }
+      if (8 * n >= width - first_column) break;
+      atomic_add_pair(to + 8 * n, d[4 * n + 2 * half] * factor, d[4 * n + 2 * half + 1] * factor);
     }
   }
 }
 
 template <typename T, bool HOPPER, int K, int V, int ROWS, int SWEEPS>
-DEVICE void sweep_item(const Plan &plan, const Item &item, Window window, int sweep,
-                       unsigned &step) {
+DEVICE void sweep_item(const Plan &plan, const Item &item, Window window, int sweep) {
   auto &memory = *(GradientMemory<K, V, ROWS> *)dynamic_shared();
   const SelectParams &p = plan.p;
   const uint4 *queries = window_start(plan, p.q, window);
   const uint4 *incoming = window_start(plan, p.dout, window);
-  const RowFacts *facts = plan.facts + window.head * plan.group +
-                          (window.batch * p.q.shape[1] + window.first_token) * p.q.shape[2];
+  const RowFacts *facts =
+      facts_of(&plan, {window.batch, window.first_token, window.head * plan.group});
   const uint32_t first = first_pair(plan, item.window);
-  RowCursor cursor = start_rows<ROWS>(plan, item);
-  const unsigned begin = step, end = step + (cursor.rows + ROWS - 1) / ROWS;
-  const int first_full_token = item.first_key + plan.piece - 1 - item.shift - window.first_token;
-  bool sees_part = false;  // of this lane's row in the tile last gathered
-  const auto gather = [&](unsigned later) {
-    if (later == end) return;
+  RowCursor cursor = start_rows(plan, item, own_row<ROWS>());
+  const int tiles = (cursor.rows + ROWS - 1) / ROWS;
+  const auto gather = [&](int tile) {
+    if (tile == tiles) return;
     const GatheredRow row = next_row<ROWS>(plan, cursor);
-    const int stage = later % 2, own = own_row<ROWS>();
-    const uint32_t q = shared_address(memory.q[stage]), dout = shared_address(memory.dout[stage]);
-    sees_part = row.token < first_full_token;
-    if (!uses_boxes<HOPPER>(plan)) {
-      gather_rows<ROWS, K>(q, p.q, queries, row);
-      gather_rows<ROWS, V>(dout, p.dout, incoming, row);
-    } else if constexpr (HOPPER) {
-      const uint32_t full = shared_address(&memory.full[stage]);
-      if (leads_box<ROWS>(plan)) {
-        mbarrier_arrive_expect(full, plan.box_heads * (K + V) * 2);
-        gather_box<ROWS, K>(plan, q, &plan.q_map, full, window, row);
-        gather_box<ROWS, V>(plan, dout, &plan.dout_map, full, window, row);
-      }
-    }
+    const int stage = tile % 2, own = own_row<ROWS>();
+    gather_rows<ROWS, K>(shared_address(memory.q[stage]), p.q, queries, row);
+    gather_rows<ROWS, V>(shared_address(memory.dout[stage]), p.dout, incoming, row);
     if (threadIdx.x % 32 < ROWS / 4) {
       copy_async(shared_address(&memory.facts[stage][own]),
                  facts + row.token * p.q.shape[2] + row.head, row.pair < 0 ? 0 : 16);
@@ -124,36 +106,36 @@ DEVICE void sweep_item(const Plan &plan, const Item &item, Window window, int sw
   };
 
   constexpr int K_PART = K / SWEEPS, V_PART = V / SWEEPS;
-  const int key = item.first_key + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-  const bool stores = plan.weights && sweep == 0 && (int)threadIdx.x / 32 * 16 < plan.piece;
+  const int key = item.first_key + own_key();
+  const bool stores = plan.weights && sweep == 0 && own_key() < plan.piece;
   const float scale = (float)p.scale;
   float dk[K_PART / 2] = {}, dv[V_PART / 2] = {};
-  gather(step);
-  for (; step < end; step++) {
-    const uint32_t q = shared_address(memory.q[step % 2]);
-    const uint32_t dout = shared_address(memory.dout[step % 2]);
+  gather(0);
+  for (int tile = 0; tile < tiles; tile++) {
+    const uint32_t q = shared_address(memory.q[tile % 2]);
+    const uint32_t dout = shared_address(memory.dout[tile % 2]);
     float s[ROWS / 2], dp[ROWS / 2];
-    const bool masked = await_rows<HOPPER>(plan, memory.full, step, step == begin, sees_part);
-    if constexpr (!HOPPER) gather(step + 1);
+    await_tiles<HOPPER, 0>();
+    if constexpr (!HOPPER) gather(tile + 1);
     begin_products<HOPPER>();
     multiply_rows<T, HOPPER, ROWS, K>(s, shared_address(memory.k), q);
     multiply_rows<T, HOPPER, ROWS, V>(dp, shared_address(memory.v), dout);
     commit_products<HOPPER>();
-    if constexpr (HOPPER) gather(step + 1);
+    if constexpr (HOPPER) gather(tile + 1);
     await_products<HOPPER>(s, dp);
 
     uint32_t weights[ROWS / 4], ds[ROWS / 4];
-    const RowFacts *known = memory.facts[step % 2];
-    if (masked) {
-      differentiate_softmax<T, ROWS, true>(s, dp, known, key, scale * LOG2_E, weights, ds);
-    } else {
-      differentiate_softmax<T, ROWS, false>(s, dp, known, key, scale * LOG2_E, weights, ds);
-    }
+    differentiate_softmax<T, ROWS, true>(s, dp, memory.facts[tile % 2], key, scale * LOG2_E,
+                                         weights, ds);
     begin_products<HOPPER>();
     add_product<T, HOPPER, ROWS, V_PART>(dv, weights, dout + sweep * ROWS * V_PART * 2);
     add_product<T, HOPPER, ROWS, K_PART>(dk, ds, q + sweep * ROWS * K_PART * 2);
     commit_products<HOPPER>();
-    if (stores) store_score_gradients<ROWS>(plan, ds, memory.places[step % 2]);
+    uint32_t places[ROWS / 8];
+#pragma unroll
+    for (int n = 0; n < ROWS / 8; n++)
+      places[n] = memory.places[tile % 2][8 * n + threadIdx.x % 32 / 4];
+    if (stores) store_score_gradients<ROWS>(plan, ds, places, 0);
     await_products<HOPPER>(dk, dv);
   }
   add_to_sums(plan.dk_sums, p.k, window, item, sweep * K_PART, dk, scale);
@@ -164,8 +146,6 @@ template <typename T, bool HOPPER, int K, int V, int ROWS, int SWEEPS>
 static __global__ void __launch_bounds__(TILE_THREADS)
     sum_key_gradients(const __grid_constant__ Plan plan) {
   auto &memory = *(GradientMemory<K, V, ROWS> *)dynamic_shared();
-  open_stages<HOPPER, ROWS>(plan, memory.full);
-  unsigned step = 0;
   for (Item item; take_item(plan, &memory.mailbox, &item);) {
     const Window window = window_of(&plan, item.window);
     copy_keys<K>(shared_address(memory.k), plan.p.k, window.batch, window.head, item.first_key,
@@ -175,7 +155,7 @@ static __global__ void __launch_bounds__(TILE_THREADS)
 #pragma unroll 1
     for (int sweep = 0; sweep < SWEEPS; sweep++) {
       if (sweep > 0) __syncthreads();
-      sweep_item<T, HOPPER, K, V, ROWS, SWEEPS>(plan, item, window, sweep, step);
+      sweep_item<T, HOPPER, K, V, ROWS, SWEEPS>(plan, item, window, sweep);
     }
   }
 }
@@ -190,9 +170,8 @@ template <typename T, bool HOPPER>
 static Status launch_key_gradients(const Plan *plan, const Call *call) {
   const int64_t k = plan->p.k.shape[3], v = plan->p.v.shape[3];
   if (k <= 64 && v <= 64) return launch_key_gradients_as<T, HOPPER, 64, 64, 64>(plan, call);
-  if (gradient_rows(k, v) == 64)
+  if (k <= 128 && v <= 128)
     return launch_key_gradients_as < T, HOPPER, 128, 128, HOPPER ? 64 : 32 > (plan, call);
-  if (gradient_rows(k, v) == 32)
-    return launch_key_gradients_as<T, HOPPER, 192, 128, 32>(plan, call);
+  if (k <= 192 && v <= 128) return launch_key_gradients_as<T, HOPPER, 192, 128, 32>(plan, call);
   return launch_key_gradients_as<T, HOPPER, 256, 256, 16, 2>(plan, call);
 }

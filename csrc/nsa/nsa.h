@@ -88,6 +88,11 @@ Status pool_cuda(const PoolParams *p, const Call *call);
 Status topk_cpu(const TopkParams *p);
 Status topk_cuda(TopkParams *p, const Call *call);
 
+// One head of one token.
+typedef struct {
+  int batch, token, head;
+} HeadRow;
+
 // Where a query row stands among the keys.
 typedef struct {
   int sequence;

@@ -98,9 +98,7 @@ struct Query {
 };
 
 DEVICE Query load_query(const Plan &plan, HeadRow row) {
-  const Tensor &q = plan.p.q;
-  return {load_line(q, row), load_line(plan.p.dout, row),
-          plan.facts[(row.batch * q.shape[1] + row.token) * q.shape[2] + row.head]};
+  return {load_line(plan.p.q, row), load_line(plan.p.dout, row), *facts_of(&plan, row)};
 }
 
 // The gated probability, and the gradient of q.k.
@@ -125,7 +123,8 @@ static __global__ void __launch_bounds__(THREADS)
 
 DEVICE void add_line(float *sums, const Tensor &model, HeadRow key, const Line &line) {
   if (!sums) return;
-  sums += ((key.batch * model.shape[1] + key.token) * model.shape[2] + key.head) * model.shape[3];
+  sums += ((key.batch * model.shape[1] + key.token) * model.shape[2] + key.head) *
+          summed_width(model.shape[3]);
   for_share(model.shape[3], [&](int i, int column) { atomicAdd(sums + column, line.x[i]); });
 }
 

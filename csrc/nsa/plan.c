@@ -15,7 +15,7 @@ static int64_t tune(const char *name, int64_t value) {
 #define SCRATCH_BYTES (tune("NSA_SCRATCH", 1024) << 20)  // of weights
 #define WINDOW_BYTES (tune("NSA_WINDOW", 12) << 20)      // of queries, and in backward of dout too
 #define ITEM_ROWS tune("NSA_ITEM", 4096)
-#define FEWEST_BOX_HEADS 4
+
 #define FEWEST_DENSE_ROWS 32  // per sequence; decoding has too few tiles to fill the device
 #define FEWEST_ITEM_ROWS 256
 #define ITEMS_PER_MULTIPROCESSOR 8
@@ -53,7 +53,7 @@ static int64_t token_weight_bytes(const Plan *plan) {
 static void size_windows(Plan *plan, const Call *call) {
   const SelectParams *p = &plan->p;
   const int64_t rows = p->q.shape[1], lines = p->k.shape[0] * p->k.shape[2];
-  const int64_t room = max64(SCRATCH_BYTES / token_weight_bytes(plan), 1);
+  const int64_t room = max64(SCRATCH_BYTES / token_weight_bytes(plan), 1);  // so under 2^25 pairs
   const int64_t token_bytes = 2LL * plan->group * (p->q.shape[3] + p->dout.shape[3]);
   // The second term keeps a window's counters from outnumbering its pairs.
   const int64_t cached = max64(WINDOW_BYTES / token_bytes, plan->pieces / plan->slots);
@@ -93,11 +93,12 @@ static Status allocate(Plan *plan, const Call *call, bool weights, bool peaks) {
   const int64_t weight_bytes = weights ? round_up(tokens * token_weight_bytes(plan), 256) : 0;
   const int64_t peak_bytes = peaks ? round_up(8 * tokens * plan->slots * plan->group, 256) : 0;
   const int64_t item_bytes = chunk_count(plan) * plan->chunk_items * (int64_t)sizeof(Item);
-  const int64_t queue_bytes = chunk_count(plan) * (int64_t)sizeof(Queue);
+  const int64_t fact_bytes = MOST_BOX_HEADS * (int64_t)sizeof(RowFacts);
+  const int64_t zero_bytes = fact_bytes + chunk_count(plan) * (int64_t)sizeof(Queue);
   const int64_t counter_bytes = counters > SHARED_COUNTERS ? 4 * counters * plan->windows : 0;
   void *memory;
   TRY(scratch(call,
-              weight_bytes + peak_bytes + 3 * pair_bytes + item_bytes + queue_bytes + counter_bytes,
+              weight_bytes + peak_bytes + 3 * pair_bytes + item_bytes + zero_bytes + counter_bytes,
               &memory));
   char *next = memory;
   if (weights) plan->weights = carve(&next, weight_bytes);
@@ -106,24 +107,32 @@ static Status allocate(Plan *plan, const Call *call, bool weights, bool peaks) {
   plan->first_keys = carve(&next, pair_bytes);
   plan->entries = carve(&next, pair_bytes);
   plan->items = carve(&next, item_bytes);
-  plan->queues = carve(&next, queue_bytes);
+  plan->no_facts = carve(&next, fact_bytes);
+  plan->queues = carve(&next, zero_bytes - fact_bytes);
   if (counter_bytes) plan->counters = carve(&next, counter_bytes);
-  return cuda_zero(call, plan->queues, queue_bytes);
+  return cuda_zero(call, plan->no_facts, zero_bytes);
 }
 
-// A box must lie within one group and one warp's share of a tile. Narrower ones are not worth it.
+static bool can_stream_gradients(const SelectParams *p) {
+  return p->k.shape[3] <= 192 && p->v.shape[3] <= 128 && suits_tma(&p->dout) && suits_tma(&p->k) &&
+         suits_tma(&p->v) && !tune("NSA_OLD", 0);
+}
+
+// A box lies within one group.
 static Status map_queries(Plan *plan, const Call *call) {
   const SelectParams *p = &plan->p;
   const bool backward = given(&p->dout);
-  const int warp_rows = backward ? gradient_rows(p->k.shape[3], p->v.shape[3]) / 4 : 16;
-  const int box[4] = {1, 1, (int)min64(plan->group & -plan->group, warp_rows), 64};
   plan->tune = (int)tune("NSA_V", 0);
-  if (call->path != PATH_SM90 || p->q.dtype == F32 || box[2] < tune("NSA_BOX", FEWEST_BOX_HEADS))
+  if (call->path != PATH_SM90 || !on_tensor_cores(p) || plan->group % 8 != 0 || !suits_tma(&p->q))
     return OK;
-  if (!suits_tma(&p->q) || (backward && !suits_tma(&p->dout))) return OK;
-  plan->box_heads = box[2];
-  TRY(make_tensor_map(&plan->q_map, &p->q, box, 128));
-  return backward ? make_tensor_map(&plan->dout_map, &p->dout, box, 128) : OK;
+  if (backward && !can_stream_gradients(p)) return OK;
+  plan->box_heads = plan->group % MOST_BOX_HEADS ? 8 : MOST_BOX_HEADS;
+  const int heads[4] = {1, 1, plan->box_heads, 64}, keys[4] = {1, MAX_PIECE, 1, 64};
+  TRY(make_tensor_map(&plan->q_map, &p->q, heads, 128));
+  if (!backward) return OK;
+  TRY(make_tensor_map(&plan->dout_map, &p->dout, heads, 128));
+  TRY(make_tensor_map(&plan->k_map, &p->k, keys, 128));
+  return make_tensor_map(&plan->v_map, &p->v, keys, 128);
 }
 
 static Status index_pairs(Plan *plan, const Call *call, bool weights, bool peaks) {
@@ -182,17 +191,27 @@ Status select_fwd_cuda(SelectParams *p, const Call *call) {
 // Zeroed fp32 memory in which `gradient` is summed.
 static Status start_sums(const Call *call, const Tensor *gradient, float **sums) {
   if (element_count(gradient) == 0) return OK;
+  const int64_t width = gradient->shape[3];
+  const int64_t bytes = 4 * element_count(gradient) / width * summed_width(width);
   void *memory = gradient->data;
-  if (gradient->dtype != F32) TRY(scratch(call, 4 * element_count(gradient), &memory));
+  if (gradient->dtype != F32 || summed_width(width) > width) TRY(scratch(call, bytes, &memory));
   *sums = memory;
-  return cuda_zero(call, memory, 4 * element_count(gradient));
+  return cuda_zero(call, memory, bytes);
 }
 
 static Status finish_sums(const Call *call, const Tensor *gradient, float *sums) {
   if (!sums || sums == gradient->data) return OK;
   Tensor from = *gradient;
   from.dtype = F32, from.data = sums;
+  for (int d = 0; d < 3; d++)
+    from.stride[d] = from.stride[d] / from.shape[3] * summed_width(from.shape[3]);
   return cuda_copy(call, gradient, &from);
+}
+
+static Status select_key_gradients(const Plan *plan, const Call *call) {
+  if (call->path != PATH_SM90) return select_key_gradients_sm80(plan, call);
+  return ON_SM90(plan->box_heads ? select_streamed_key_gradients_sm90(plan, call)
+                                 : select_key_gradients_sm90(plan, call));
 }
 
 static Status run_backward_chunks(Plan *plan, const Call *call) {
@@ -203,8 +222,7 @@ static Status run_backward_chunks(Plan *plan, const Call *call) {
       TRY(select_plain_bwd(plan, call));
       continue;
     }
-    TRY(call->path == PATH_SM90 ? ON_SM90(select_key_gradients_sm90(plan, call))
-                                : select_key_gradients_sm80(plan, call));
+    TRY(select_key_gradients(plan, call));
     if (wants_dq) TRY(select_blend(plan, call, false));
   }
   return OK;

@@ -66,12 +66,12 @@ typedef struct __attribute__((aligned(16))) {
 
 typedef struct {
   // On Hopper, queries are gathered in boxes of this many heads. With 0 they go by cp.async.
-  TensorMap q_map, dout_map;
+  TensorMap q_map, dout_map, k_map, v_map;
   int box_heads, tune;
 
   SelectParams p;
- int dense_limit;  // forward leaves the positions under it to dense_sm90.cu, unless it is 0
- int group, slots, piece, piece_log2, pieces;
+  int dense_limit;  // forward leaves the positions under it to dense_sm90.cu, unless it is 0
+  int group, slots, piece, piece_log2, pieces;
   Divisor by_group, by_slots;
   int window_tokens, window_pairs, windows_per_head, windows, chunk_windows;
   int item_entries;     // at most
@@ -92,7 +92,8 @@ typedef struct {
   float *peaks;   // forward: [chunk_windows, window_pairs, group, 2], see scores.cuh
 
   RowFacts *facts;           // backward: [B, TQ, HQ]
-  float *dk_sums, *dv_sums;  // backward: contiguous, or NULL
+  RowFacts *no_facts;        // MOST_BOX_HEADS of zeros
+  float *dk_sums, *dv_sums;  // backward: [B, TK, H, summed_width], or NULL
 } Plan;
 
 typedef struct {
@@ -107,11 +108,15 @@ HOST_DEVICE Window window_of(const Plan *plan, int number) {
   return window;
 }
 
-// The query rows that backward takes at a time on Hopper, which dk and dv leave registers for.
-HOST_DEVICE int gradient_rows(int64_t k, int64_t v) {
-  return k > 192 || v > 128 ? 16 : k > 128 ? 32 : 64;
+HOST_DEVICE const RowFacts *facts_of(const Plan *plan, HeadRow row) {
+  const int64_t *shape = plan->p.q.shape;
+  return plan->facts + (row.batch * shape[1] + row.token) * shape[2] + row.head;
 }
 
+// The length of a row of dk_sums or dv_sums.
+HOST_DEVICE int summed_width(int64_t width) { return ((int)width + 7) / 8 * 8; }
+
+#define MOST_BOX_HEADS 16
 #define INDEX_WARPS 32
 #define SHARED_COUNTERS 8192
 
@@ -122,6 +127,7 @@ Status select_scores_sm80(const Plan *plan, const Call *call);
 Status select_scores_sm90(const Plan *plan, const Call *call);
 Status select_key_gradients_sm80(const Plan *plan, const Call *call);
 Status select_key_gradients_sm90(const Plan *plan, const Call *call);
+Status select_streamed_key_gradients_sm90(const Plan *plan, const Call *call);
 Status select_blend_sm80(const Plan *plan, const Call *call, bool forward);
 Status select_blend_sm90(const Plan *plan, const Call *call, bool forward);
 // Without tensor cores, for fp32.

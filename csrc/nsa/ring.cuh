@@ -1,21 +1,21 @@
 // The ring through which blend.cuh's producer warp streams pieces of k or v to its consumers.
 //
-// Every consumer looks at every stage's tag, uses the stage if it wants that piece, and releases
-// it. Consumers may thus drift a whole ring apart, which evens out their uneven shares of the work.
+// The producer posts each stage's number to the consumers that want it, and releases it on behalf
+// of the others. Consumers may drift a whole ring apart, which evens out their shares of the work.
 #pragma once
 
 #include "cuda/ptx/poll.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "nsa/tiles.cuh"
 
-constexpr int CONSUMERS = 15, MOST_STAGES = 32;
-// A tag is a piece's first row, with LAST_TAG added on the last of a round.
-constexpr uint32_t LAST_TAG = 1U << 31, NO_PIECE = LAST_TAG - 1;
+constexpr int CONSUMERS = 15, MOST_STAGES = 16;
+constexpr uint32_t NO_PIECE = INT32_MAX;  // otherwise a piece goes by its first row
 
-// The stages follow it.
+// The stages follow it. A consumer never has more unread posts than there are stages.
 struct __align__(1024) RingHeader {
   uint64_t full[MOST_STAGES], empty[MOST_STAGES];
-  uint32_t tags[MOST_STAGES];
+  uint64_t posted[MOST_STAGES][CONSUMERS];
+  uint8_t posts[MOST_STAGES][CONSUMERS];  // 2 * stage + parity
 };
 
 struct RingShape {
@@ -28,19 +28,16 @@ struct Slice {
   int batch, head, first_column, width;
 };
 
-struct RingCursor {
+struct Producer {
   int stage;
   uint32_t parity;
+  uint32_t posts;  // so far, to the consumer that this lane stands for
 };
 
 DEVICE RingHeader &ring_header() { return *(RingHeader *)dynamic_shared(); }
 
-DEVICE uint32_t stage_address(RingShape shape, RingCursor at) {
-  return shared_address(&ring_header() + 1) + at.stage * shape.stage_bytes;
-}
-
-DEVICE void advance(RingShape shape, RingCursor &at) {
-  if (++at.stage == shape.stages) at.stage = 0, at.parity ^= 1;
+DEVICE uint32_t stage_address(RingShape shape, int stage) {
+  return shared_address(&ring_header() + 1) + stage * shape.stage_bytes;
 }
 
 template <bool TMA>
@@ -54,11 +51,14 @@ DEVICE void await_phase(const uint64_t *barrier, uint32_t parity) {
 
 template <bool TMA>
 DEVICE void open_ring() {
-  if (threadIdx.x < MOST_STAGES) {
-    mbarrier_init(shared_address(&ring_header().full[threadIdx.x]), TMA ? 1 : 33);
-    mbarrier_init(shared_address(&ring_header().empty[threadIdx.x]), CONSUMERS);
-    if constexpr (TMA) fence_mbarrier_init();
+  RingHeader &header = ring_header();
+  const unsigned stage = threadIdx.x % MOST_STAGES, consumer = threadIdx.x / MOST_STAGES;
+  if (consumer < CONSUMERS) mbarrier_init(shared_address(&header.posted[stage][consumer]), 1);
+  if (consumer == 0) {
+    mbarrier_init(shared_address(&header.full[stage]), TMA ? 1 : 32);
+    mbarrier_init(shared_address(&header.empty[stage]), CONSUMERS);
   }
+  if constexpr (TMA) fence_mbarrier_init();
   __syncthreads();
 }
 
@@ -76,47 +76,48 @@ DEVICE void copy_piece(RingShape shape, uint32_t stage, const Tensor &matrix, Sl
   }
 }
 
-// The producer fills the next stage. Consumers never read rows past a query's last key, so it does
-// not matter what those hold.
+// Fills the next stage. Lane c stands for consumer c, and says whether it `wants` the piece.
+// Consumers never read rows past a query's last key, so it does not matter what those hold.
 template <bool TMA>
-DEVICE void send_piece(RingShape shape, RingCursor &at, const Tensor &matrix, const TensorMap *map,
-                       Slice slice, uint32_t first, bool last) {
+DEVICE void send_piece(RingShape shape, Producer &at, const Tensor &matrix, const TensorMap *map,
+                       Slice slice, int first, bool wants) {
   RingHeader &header = ring_header();
-  const uint32_t full = shared_address(&header.full[at.stage]), stage = stage_address(shape, at);
-  const int panels = first == NO_PIECE ? 0 : slice.width > PANEL ? 2 : 1;
+  const uint32_t full = shared_address(&header.full[at.stage]);
+  const uint32_t stage = stage_address(shape, at.stage), consumer = threadIdx.x % 32;
   await_phase<TMA>(&header.empty[at.stage], at.parity ^ 1);
   if constexpr (!TMA) {
-    if (panels > 0) copy_piece(shape, stage, matrix, slice, (int)first);
+    __syncwarp();
+    copy_piece(shape, stage, matrix, slice, first);
     mbarrier_arrive_after_copies(full);
+  } else if (elect_one()) {
+    const int panel_bytes = shape.piece * PANEL_ROW_BYTES;
+    mbarrier_arrive_expect(full, slice.width > PANEL ? 2 * panel_bytes : panel_bytes);
+    tma_load(stage, map, full, slice.batch, first, slice.head, slice.first_column);
+    if (slice.width > PANEL)
+      tma_load(stage + panel_bytes, map, full, slice.batch, first, slice.head,
+               slice.first_column + PANEL);
   }
-  bool leads = threadIdx.x % 32 == 0;
- if constexpr (TMA) leads = elect_one();
- if (leads) {
- header.tags[at.stage] = first | (last ? LAST_TAG : 0);
-    if constexpr (TMA) {
-      const int panel_bytes = shape.piece * PANEL_ROW_BYTES;
-      mbarrier_arrive_expect(full, panels * panel_bytes);
-      #pragma unroll
- for (int panel = 0; panel < 2; panel++) {
- if (panel == panels) break;
- tma_load(stage + panel * panel_bytes, map, full, slice.batch, (int)first, slice.head,
-                 slice.first_column + panel * PANEL);
-      }
-    } else {
-      mbarrier_arrive(full);
-    }
+  if (consumer < CONSUMERS) {
+    const uint32_t box = at.posts % MOST_STAGES;
+    if (wants) header.posts[box][consumer] = (uint8_t)(2 * at.stage + at.parity);
+    mbarrier_arrive(
+        shared_address(wants ? &header.posted[box][consumer] : &header.empty[at.stage]));
+    at.posts += wants;
   }
-  advance(shape, at);
+  if (++at.stage == shape.stages) at.stage = 0, at.parity ^= 1;
 }
 
+// Waits for a consumer's next piece, and gives its stage. `posts` counts those that it has read.
 template <bool TMA>
-DEVICE uint32_t receive_tag(RingCursor at) {
-  await_phase<TMA>(&ring_header().full[at.stage], at.parity);
-  return ring_header().tags[at.stage];
+DEVICE int receive_piece(int consumer, uint32_t &posts) {
+  RingHeader &header = ring_header();
+  await_phase<TMA>(&header.posted[posts % MOST_STAGES][consumer], posts / MOST_STAGES % 2);
+  const int post = header.posts[posts++ % MOST_STAGES][consumer];
+  await_phase<TMA>(&header.full[post / 2], post % 2);
+  return post / 2;
 }
 
-DEVICE void release_stage(RingShape shape, RingCursor &at) {
+DEVICE void release_stage(int stage) {
   __syncwarp();
-  if (threadIdx.x % 32 == 0) mbarrier_arrive(shared_address(&ring_header().empty[at.stage]));
-  advance(shape, at);
+  if (threadIdx.x % 32 == 0) mbarrier_arrive(shared_address(&ring_header().empty[stage]));
 }

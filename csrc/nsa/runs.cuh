@@ -27,11 +27,6 @@ DEVICE void store_run(const Tensor &t, int64_t offset, int column, bool vectors,
   }
 }
 
-// One query head of one token.
-struct HeadRow {
-  int batch, token, head;
-};
-
 DEVICE int64_t offset_of(const Tensor &t, HeadRow row) {
   return offset_of(&t, row.batch, row.token, row.head);
 }
@@ -80,7 +75,8 @@ DEVICE void gather_runs(const float *sums, float factor, uint4 *runs) {
   for (int run = 0; run < COUNT; run++, sums += 16) {
     uint32_t words[4];
 #pragma unroll
-    for (int i = 0; i < 4; i++) words[i] = pack_pair<T>(sums[4 * i] * factor, sums[4 * i + 1] * factor);
+    for (int i = 0; i < 4; i++)
+      words[i] = pack_pair<T>(sums[4 * i] * factor, sums[4 * i + 1] * factor);
     runs[run] = gather_in_quad(words);
   }
 }
@@ -124,8 +120,10 @@ DEVICE void store_runs(const Tensor &t, HeadRow row, int column, bool vectors, c
 
 // Writes a row's lse, selection's output and the branches' gated sum.
 template <typename T, int COUNT>
-DEVICE void write_output(const SelectParams &p, HeadRow row, int column, bool vectors, float peak, float total, uint4 *runs) {
-  if (column == 0 && threadIdx.x % 4 == 0) ((float *)p.lse.data)[offset_of(p.lse, row)] = (peak + log2f(total)) * LN_2;
+DEVICE void write_output(const SelectParams &p, HeadRow row, int column, bool vectors, float peak,
+                         float total, uint4 *runs) {
+  if (column == 0 && threadIdx.x % 4 == 0)
+    ((float *)p.lse.data)[offset_of(p.lse, row)] = (peak + log2f(total)) * LN_2;
   const Branch *branches = p.branches;
   const bool mixed = given(&branches[0].gate) || given(&branches[1].o) || given(&branches[2].o);
   if (given(&branches[0].o)) store_runs<COUNT>(branches[0].o, row, column, vectors, runs);

@@ -15,14 +15,45 @@ struct __align__(16) ScoreRow {
   int last_key;            // within the piece
 };
 
-template <int WIDTH, int STAGE_COUNT>
+template <int WIDTH>
 struct ScoreMemory {
-  static constexpr int STAGES = STAGE_COUNT;
+  static constexpr int STAGES = WIDTH <= 128 ? 3 : 2;
   uint16_t k[64 * WIDTH], q[STAGES][64 * WIDTH];
   ScoreRow rows[STAGES][64];
   uint64_t full[STAGES];
   int mailbox;
 };
+
+// As gather_rows, by TMA. Missing rows read zeros, from outside the tensor.
+template <int WIDTH>
+DEVICE void gather_boxes(const Plan &plan, ScoreMemory<WIDTH> &memory, int stage, Window window,
+                         GatheredRow row) {
+  const uint32_t full = shared_address(&memory.full[stage]);
+  const int warp = __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0);
+  const int token = row.pair < 0 ? -1 : window.first_token + row.token;
+  if (elect_one()) mbarrier_arrive_expect(full, 16 * WIDTH * 2);
+#pragma unroll 1
+  for (int first = 0; first < 16; first += plan.box_heads) {
+    const HeadRow at = {window.batch, __shfl_sync(ALL_LANES, token, first),
+                        window.head * plan.group + __shfl_sync(ALL_LANES, row.head, first)};
+    if (elect_one()) load_box<64, WIDTH>(memory.q[stage], 16 * warp + first, &plan.q_map, full, at);
+  }
+}
+
+// Waits for a tile's rows, and for every warp to finish the tile before. The fence that wgmma needs
+// after cp.async also waits for stores, so tiles that come by TMA do without it.
+template <bool HOPPER, int WIDTH>
+DEVICE void await_rows(const Plan &plan, ScoreMemory<WIDTH> &memory, unsigned step,
+                       bool new_piece) {
+  constexpr int STAGES = ScoreMemory<WIDTH>::STAGES;
+  copy_async_wait<STAGES - 2>();
+  if constexpr (HOPPER) {
+    if (new_piece || plan.box_heads == 0) fence_async_proxy();
+    if (plan.box_heads > 0)
+      mbarrier_wait(shared_address(&memory.full[step % STAGES]), step / STAGES % 2);
+  }
+  __syncthreads();
+}
 
 // Turns a lane's part of rows g and g + 8 into weights, and gives each row's peak and sum.
 DEVICE void weigh(float (&s)[32], float scale, const ScoreRow *rows, float2 *peaks) {
@@ -66,9 +97,9 @@ DEVICE void store_weights(const Plan &plan, float (&s)[32], const ScoreRow *tile
 }
 
 // `step` counts the block's tiles over all its items.
-template <typename T, bool HOPPER, int WIDTH, int ST = (WIDTH <= 128 ? 3 : 2)>
+template <typename T, bool HOPPER, int WIDTH>
 DEVICE void score_item(const Plan &plan, const Item &item, unsigned &step) {
-  using Memory = ScoreMemory<WIDTH, ST>;
+  using Memory = ScoreMemory<WIDTH>;
   constexpr int STAGES = Memory::STAGES;
   Memory &memory = *(Memory *)dynamic_shared();
   const SelectParams &p = plan.p;
@@ -76,20 +107,16 @@ DEVICE void score_item(const Plan &plan, const Item &item, unsigned &step) {
   const uint4 *queries = window_start(plan, p.q, window);
   const uint32_t first = first_pair(plan, item.window);
   const int reach = window.first_token + item.shift - item.first_key;
-  RowCursor cursor = start_rows<64>(plan, item);
+  RowCursor cursor = start_rows(plan, item, own_row<64>());
   const unsigned begin = step, end = step + (cursor.rows + 63) / 64;
   const auto gather = [&](unsigned later) {
     if (later < end) {
       const GatheredRow row = next_row<64>(plan, cursor);
-      const uint32_t tile = shared_address(memory.q[later % STAGES]), pair = first + row.pair;
-      if (!uses_boxes<HOPPER>(plan)) {
-        gather_rows<64, WIDTH>(tile, p.q, queries, row);
+      const uint32_t pair = first + row.pair;
+      if (!HOPPER || plan.box_heads == 0) {
+        gather_rows<64, WIDTH>(shared_address(memory.q[later % STAGES]), p.q, queries, row);
       } else if constexpr (HOPPER) {
-        const uint32_t full = shared_address(&memory.full[later % STAGES]);
-        if (leads_box<64>(plan)) {
-          mbarrier_arrive_expect(full, plan.box_heads * WIDTH * 2);
-          gather_box<64, WIDTH>(plan, tile, &plan.q_map, full, window, row);
-        }
+        gather_boxes(plan, memory, later % STAGES, window, row);
       }
       if (threadIdx.x % 32 < 16) {
         memory.rows[later % STAGES][own_row<64>()] = {
@@ -104,7 +131,7 @@ DEVICE void score_item(const Plan &plan, const Item &item, unsigned &step) {
                    item.keys);
   for (int ahead = 0; ahead < STAGES - 1; ahead++) gather(step + ahead);
   for (; step < end; step++) {
-    await_rows<HOPPER>(plan, memory.full, step, step == begin);
+    await_rows<HOPPER>(plan, memory, step, step == begin);
     float s[32];
     if constexpr (!HOPPER) gather(step + STAGES - 1);
     begin_products<HOPPER>();
@@ -117,28 +144,31 @@ DEVICE void score_item(const Plan &plan, const Item &item, unsigned &step) {
   }
 }
 
-template <typename T, bool HOPPER, int WIDTH, int ST = (WIDTH <= 128 ? 3 : 2)>
+template <typename T, bool HOPPER, int WIDTH>
 static __global__ void __launch_bounds__(TILE_THREADS)
     score_pairs(const __grid_constant__ Plan plan) {
-  auto &memory = *(ScoreMemory<WIDTH, ST> *)dynamic_shared();
-  open_stages<HOPPER, 64>(plan, memory.full);
+  auto &memory = *(ScoreMemory<WIDTH> *)dynamic_shared();
+  if constexpr (HOPPER) {
+    if (threadIdx.x < memory.STAGES)
+      mbarrier_init(shared_address(&memory.full[threadIdx.x]), TILE_THREADS / 32);
+    fence_mbarrier_init();
+  }
   unsigned step = 0;
   for (Item item; take_item(plan, &memory.mailbox, &item);)
-    score_item<T, HOPPER, WIDTH, ST>(plan, item, step);
+    score_item<T, HOPPER, WIDTH>(plan, item, step);
 }
 
-template <typename T, bool HOPPER, int WIDTH, int ST = (WIDTH <= 128 ? 3 : 2)>
+template <typename T, bool HOPPER, int WIDTH>
 static Status launch_scores_of_width(const Plan *plan, const Call *call) {
-  constexpr int BYTES = sizeof(ScoreMemory<WIDTH, ST>);
-  return launch<score_pairs<T, HOPPER, WIDTH, ST>>(call, queue_grid(plan, call, BYTES), *plan);
+  constexpr int BYTES = sizeof(ScoreMemory<WIDTH>);
+  return launch<score_pairs<T, HOPPER, WIDTH>>(call, queue_grid(plan, call, BYTES), *plan);
 }
 
 template <typename T, bool HOPPER>
 static Status launch_scores(const Plan *plan, const Call *call) {
   const int64_t width = plan->p.k.shape[3];
   if (width <= 64) return launch_scores_of_width<T, HOPPER, 64>(plan, call);
-  if (HOPPER && width <= 128 && plan->tune & 2)
-    return launch_scores_of_width<T, HOPPER, 128, 2>(plan, call);
+
   if (width <= 128) return launch_scores_of_width<T, HOPPER, 128>(plan, call);
   if (width <= 192) return launch_scores_of_width<T, HOPPER, 192>(plan, call);
   return launch_scores_of_width<T, HOPPER, 256>(plan, call);

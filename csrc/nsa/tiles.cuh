@@ -7,8 +7,10 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/swizzle.cuh"
+#include "nsa/nsa.h"
 
 constexpr int PANEL = 64, PANEL_ROW_BYTES = 128, TILE_THREADS = 128;
 
@@ -33,6 +35,17 @@ DEVICE void copy_keys(uint32_t tile, const Tensor &t, int batch, int head, int f
     const int64_t offset = offset_of(&t, batch, present ? first + row : 0, head);
     copy_row<64, WIDTH>(tile, row, (const uint16_t *)t.data + offset,
                         present ? (int)t.shape[3] : 0);
+  }
+}
+
+// Loads a box of rows into every panel of a tile, from `row` on.
+template <int ROWS, int WIDTH>
+DEVICE void load_box(const void *tile, int row, const TensorMap *map, uint32_t barrier,
+                     HeadRow at) {
+#pragma unroll
+  for (int panel = 0; panel < WIDTH / PANEL; panel++) {
+    tma_load(shared_address(tile) + (panel * ROWS + row) * PANEL_ROW_BYTES, map, barrier, at.batch,
+             at.token, at.head, panel * PANEL);
   }
 }
 
