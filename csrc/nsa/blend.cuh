@@ -319,7 +319,7 @@ static Status launch_blend(const Plan *plan, const Call *call, bool forward) {
   const int stage_bytes = (matrix->shape[3] > PANEL ? 2 : 1) * plan->piece * PANEL_ROW_BYTES;
   params.ring = {(int)min64(room / stage_bytes, MOST_STAGES), stage_bytes, plan->piece};
   params.token_warps = plan->group <= 8 ? 0 : (int)ceil_div(plan->group, 16);
-  params.by_token_warps = divisor((int)max64(params.token_warps, 1));
+  params.by_token_warps = make_divisor(max64(params.token_warps, 1));
   const int64_t warps = params.token_warps ? (int64_t)plan->window_tokens * params.token_warps
                                            : ceil_div(plan->window_tokens, 2);
   const int64_t windows =

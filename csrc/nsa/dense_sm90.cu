@@ -8,7 +8,7 @@
 #include "cuda/launch.cuh"
 
 #include "cuda/reduce.cuh"
-#include "nsa/plan.h"
+#include "nsa/plan.cuh"
 #include "nsa/runs.cuh"
 #include "nsa/tiles.cuh"
 

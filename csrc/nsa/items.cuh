@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/grid.h"
-#include "nsa/plan.h"
+#include "nsa/plan.cuh"
 #include "nsa/tiles.cuh"
 
 constexpr uint32_t NO_ROW = ~0U;

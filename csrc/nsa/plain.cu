@@ -4,7 +4,7 @@
 // which walks its keys; for dk and dv it is a key, which walks the rows of an item.
 #include "cuda/launch.cuh"
 #include "cuda/reduce.cuh"
-#include "nsa/plan.h"
+#include "nsa/plan.cuh"
 #include "nsa/runs.cuh"
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS, SHARE = NSA_MAX_HEAD_SIZE / 32;

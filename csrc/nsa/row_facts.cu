@@ -3,7 +3,7 @@
 // token.
 #include "cuda/launch.cuh"
 #include "cuda/reduce.cuh"
-#include "nsa/plan.h"
+#include "nsa/plan.cuh"
 #include "nsa/runs.cuh"
 
 constexpr int THREADS = 256, LANES = 8;

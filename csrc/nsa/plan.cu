@@ -1,12 +1,10 @@
 // Sizes selection's work on CUDA, and launches its kernels chunk by chunk.
-#include "nsa/plan.h"
+#include "nsa/plan.cuh"
 
 #include <stdlib.h>
 
 #include "cuda/device.h"
-#include "cuda/tensor_map.h"
 
-#ifdef THINOPS_CUDA
 static int64_t tune(const char *name, int64_t value) {
   const char *text = getenv(name);
   return text ? atoll(text) : value;
@@ -80,9 +78,10 @@ static int chunk_count(const Plan *plan) {
   return (int)ceil_div(plan->windows, plan->chunk_windows);
 }
 
-static void *carve(char **next, int64_t bytes) {
+template <typename Element>
+static void carve(Element **part, char **next, int64_t bytes) {
+  *part = (Element *)*next;
   *next += bytes;
-  return *next - bytes;
 }
 
 // One allocation, since each costs a call into torch.
@@ -100,16 +99,16 @@ static Status allocate(Plan *plan, const Call *call, bool weights, bool peaks) {
   TRY(scratch(call,
               weight_bytes + peak_bytes + 3 * pair_bytes + item_bytes + zero_bytes + counter_bytes,
               &memory));
-  char *next = memory;
-  if (weights) plan->weights = carve(&next, weight_bytes);
-  if (peaks) plan->peaks = carve(&next, peak_bytes);
-  plan->chosen = carve(&next, pair_bytes);
-  plan->first_keys = carve(&next, pair_bytes);
-  plan->entries = carve(&next, pair_bytes);
-  plan->items = carve(&next, item_bytes);
-  plan->no_facts = carve(&next, fact_bytes);
-  plan->queues = carve(&next, zero_bytes - fact_bytes);
-  if (counter_bytes) plan->counters = carve(&next, counter_bytes);
+  char *next = (char *)memory;
+  if (weights) carve(&plan->weights, &next, weight_bytes);
+  if (peaks) carve(&plan->peaks, &next, peak_bytes);
+  carve(&plan->chosen, &next, pair_bytes);
+  carve(&plan->first_keys, &next, pair_bytes);
+  carve(&plan->entries, &next, pair_bytes);
+  carve(&plan->items, &next, item_bytes);
+  carve(&plan->no_facts, &next, fact_bytes);
+  carve(&plan->queues, &next, zero_bytes - fact_bytes);
+  if (counter_bytes) carve(&plan->counters, &next, counter_bytes);
   return cuda_zero(call, plan->no_facts, zero_bytes);
 }
 
@@ -142,8 +141,8 @@ static Status index_pairs(Plan *plan, const Call *call, bool weights, bool peaks
   plan->pieces = (int)key_tile_count(p, plan->piece);
   plan->group = group_size(&p->q, &p->k);
   plan->slots = (int)(p->indices.shape[3] * p->block / plan->piece);
-  plan->by_group = divisor(plan->group);
-  plan->by_slots = divisor(plan->slots);
+  plan->by_group = make_divisor(plan->group);
+  plan->by_slots = make_divisor(plan->slots);
   plan->lists = p->deterministic ? INDEX_WARPS : 1;
   size_windows(plan, call);
   TRY(map_queries(plan, call));
@@ -176,7 +175,9 @@ static int dense_limit(const SelectParams *p, const Call *call) {
 Status select_fwd_cuda(SelectParams *p, const Call *call) {
   TRY(align_inputs(p, call));
   if (!on_tensor_cores(p)) return select_plain_fwd(p, call);
-  Plan plan = {.p = *p, .dense_limit = dense_limit(p, call)};
+  Plan plan = {};
+  plan.p = *p;
+  plan.dense_limit = dense_limit(p, call);
   if (plan.dense_limit > 0) TRY(ON_SM90(select_dense_sm90(p, call, plan.dense_limit)));
   if (!given(&p->cu_q) && p->k.shape[1] <= plan.dense_limit) return OK;
   TRY(index_pairs(&plan, call, true, true));
@@ -195,7 +196,7 @@ static Status start_sums(const Call *call, const Tensor *gradient, float **sums)
   const int64_t bytes = 4 * element_count(gradient) / width * summed_width(width);
   void *memory = gradient->data;
   if (gradient->dtype != F32 || summed_width(width) > width) TRY(scratch(call, bytes, &memory));
-  *sums = memory;
+  *sums = (float *)memory;
   return cuda_zero(call, memory, bytes);
 }
 
@@ -230,10 +231,11 @@ static Status run_backward_chunks(Plan *plan, const Call *call) {
 
 Status select_bwd_cuda(SelectParams *p, const Call *call) {
   TRY(align_inputs(p, call));
-  Plan plan = {.p = *p};
+  Plan plan = {};
+  plan.p = *p;
   void *facts;
   TRY(scratch(call, element_count(&p->lse) * (int64_t)sizeof(RowFacts), &facts));
-  plan.facts = facts;
+  plan.facts = (RowFacts *)facts;
   TRY(select_row_facts(&plan, call));
   TRY(start_sums(call, &p->dk, &plan.dk_sums));
   TRY(start_sums(call, &p->dv, &plan.dv_sums));
@@ -245,4 +247,3 @@ Status select_bwd_cuda(SelectParams *p, const Call *call) {
   TRY(finish_sums(call, &p->dk, plan.dk_sums));
   return finish_sums(call, &p->dv, plan.dv_sums);
 }
-#endif

@@ -15,56 +15,38 @@
 // scratch holds.
 #pragma once
 
+#include "cuda/divisor.cuh"
 #include "cuda/tensor_map.h"
 #include "nsa/nsa.h"
 
-BEGIN_C
-
-#define MAX_PIECE 64
-#define DENSE_ROW (-2)
+constexpr int MAX_PIECE = 64;
+constexpr int DENSE_ROW = -2;
 // What the dense kernel's table of choices has room for.
-#define FEWEST_DENSE_HEADS 4
-#define MOST_DENSE_KEYS 8192
-#define MOST_DENSE_SLOTS 255
-
-// Divides numbers under 2^31 by a constant.
-typedef struct {
-  uint32_t multiplier;
-  int shift;
-} Divisor;
-
-static inline Divisor divisor(int by) {
-  int bits = 0;
-  while ((1LL << bits) < by) bits++;
-  const Divisor result = {(uint32_t)ceil_div(1LL << (31 + bits), by), 31 + bits};
-  return result;
-}
-
-HOST_DEVICE int divide(int x, Divisor by) {
-  return (int)((uint64_t)(uint32_t)x * by.multiplier >> by.shift);
-}
+constexpr int FEWEST_DENSE_HEADS = 4;
+constexpr int MOST_DENSE_KEYS = 8192;
+constexpr int MOST_DENSE_SLOTS = 255;
 
 // Some of one window's pairs with one piece.
-typedef struct __attribute__((aligned(16))) {
+struct __align__(16) Item {
   int window;
   int first_entry, entries;  // within the window's list
   int first_key, keys;       // rows of k
   int shift;                 // query row t sees the rows of k up to t + shift
-} Item;
+};
 
-typedef struct {
+struct Queue {
   int items, taken;
-} Queue;
+};
 
 // What backward needs to know about a query head.
-typedef struct __attribute__((aligned(16))) {
+struct __align__(16) RowFacts {
   float lse;    // in base 2
   float delta;  // dout.o
   float gate;
   int last_key;  // the last row of k that it sees
-} RowFacts;
+};
 
-typedef struct {
+struct Plan {
   // On Hopper, queries are gathered in boxes of this many heads. With 0 they go by cp.async.
   TensorMap q_map, dout_map, k_map, v_map;
   int box_heads, tune;
@@ -94,11 +76,11 @@ typedef struct {
   RowFacts *facts;           // backward: [B, TQ, HQ]
   RowFacts *no_facts;        // MOST_BOX_HEADS of zeros
   float *dk_sums, *dv_sums;  // backward: [B, TK, H, summed_width], or NULL
-} Plan;
+};
 
-typedef struct {
+struct Window {
   int batch, head, first_token, tokens;
-} Window;
+};
 
 HOST_DEVICE Window window_of(const Plan *plan, int number) {
   const int line = number / plan->windows_per_head, heads = (int)plan->p.k.shape[2];
@@ -116,9 +98,9 @@ HOST_DEVICE const RowFacts *facts_of(const Plan *plan, HeadRow row) {
 // The length of a row of dk_sums or dv_sums.
 HOST_DEVICE int summed_width(int64_t width) { return ((int)width + 7) / 8 * 8; }
 
-#define MOST_BOX_HEADS 16
-#define INDEX_WARPS 32
-#define SHARED_COUNTERS 8192
+constexpr int MOST_BOX_HEADS = 16;
+constexpr int INDEX_WARPS = 32;
+constexpr int SHARED_COUNTERS = 8192;
 
 Status select_index(const Plan *plan, const Call *call);
 Status select_row_facts(const Plan *plan, const Call *call);
@@ -133,5 +115,3 @@ Status select_blend_sm90(const Plan *plan, const Call *call, bool forward);
 // Without tensor cores, for fp32.
 Status select_plain_fwd(const SelectParams *p, const Call *call);
 Status select_plain_bwd(const Plan *plan, const Call *call);
-
-END_C
