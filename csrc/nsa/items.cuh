@@ -39,6 +39,11 @@ struct GatheredRow {
   int token, head;  // within the window and the group
 };
 
+// The number of a row's pair in the chunk. Missing rows share a spare one, which saves branches.
+DEVICE uint32_t pair_in_chunk(const Plan &plan, const Item &item, GatheredRow row) {
+  return row.pair < 0 ? plan.chunk_windows * plan.window_pairs : first_pair(plan, item.window) + row.pair;
+}
+
 template <int ROWS>
 DEVICE int own_row() {
   return threadIdx.x / 32 * (ROWS / 4) + threadIdx.x % (ROWS / 4);

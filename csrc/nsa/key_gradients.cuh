@@ -56,7 +56,7 @@ DEVICE void store_score_gradients(const Plan &plan, const uint32_t *ds, const ui
 #pragma unroll
   for (int n = 0; n < ROWS / 8; n++) {
     const uint2 weights = make_uint2(transpose_matrix(ds[2 * n]), transpose_matrix(ds[2 * n + 1]));
-    if (places[n] != NO_ROW) __stcs(start + 4 * places[n], weights);
+    __stcs(start + 4 * places[n], weights);
   }
 }
 
@@ -87,7 +87,7 @@ DEVICE void sweep_item(const Plan &plan, const Item &item, Window window, int sw
   const uint4 *incoming = window_start(plan, p.dout, window);
   const RowFacts *facts =
       facts_of(&plan, {window.batch, window.first_token, window.head * plan.group});
-  const uint32_t first = first_pair(plan, item.window);
+  
   RowCursor cursor = start_rows(plan, item, own_row<ROWS>());
   const int tiles = (cursor.rows + ROWS - 1) / ROWS;
   const auto gather = [&](int tile) {
@@ -100,7 +100,7 @@ DEVICE void sweep_item(const Plan &plan, const Item &item, Window window, int sw
       copy_async(shared_address(&memory.facts[stage][own]),
                  facts + row.token * p.q.shape[2] + row.head, row.pair < 0 ? 0 : 16);
       memory.places[stage][own] =
-          row.pair < 0 ? NO_ROW : weight_place(plan, first + row.pair, row.head);
+          weight_place(plan, pair_in_chunk(plan, item, row), row.head);
     }
     copy_async_commit();
   };

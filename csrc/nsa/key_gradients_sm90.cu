@@ -27,10 +27,10 @@ DEVICE void send_rows(const Plan &plan, Stream<K, V, ROWS> &stream, const Item &
   const uint32_t full = shared_address(&stream.full[stage]);
   const int token = row.pair < 0 ? -1 : window.first_token + row.token;
   const bool masked = __any_sync(ALL_LANES, token + item.shift < item.first_key + plan.piece - 1);
-  const uint32_t pair = first_pair(plan, item.window) + row.pair;
+  const uint32_t pair = pair_in_chunk(plan, item, row);
   mbarrier_wait(shared_address(&stream.empty[stage]), step / STAGES % 2 ^ 1);
   if (lane < ROWS / 8)
-    stream.places[stage][lane] = row.pair < 0 ? NO_ROW : weight_place(plan, pair, row.head);
+    stream.places[stage][lane] = weight_place(plan, pair, row.head);
   stream.masked[stage] = masked;
   __syncwarp();
   if (elect_one()) mbarrier_arrive_expect(full, ROWS * (2 * K + 2 * V + sizeof(RowFacts)));

@@ -37,9 +37,7 @@ static bool suits_tma(const Tensor *t) {
 
 static Status align_inputs(SelectParams *p, const Call *call) {
   Tensor *inputs[] = {&p->q, &p->k, &p->v, &p->dout};
-  for (int i = 0; i < COUNT_OF(inputs) && p->q.dtype != F32; i++)
-    TRY(cuda_align_rows(call, inputs[i]));
-  return OK;
+  return p->q.dtype == F32 ? OK : cuda_align_all_rows(call, inputs, COUNT_OF(inputs));
 }
 
 static int64_t token_weight_bytes(const Plan *plan) {
@@ -87,10 +85,10 @@ static void carve(Element **part, char **next, int64_t bytes) {
 // One allocation, since each costs a call into torch.
 static Status allocate(Plan *plan, const Call *call, bool weights, bool peaks) {
   const int64_t counters = (int64_t)plan->pieces * plan->lists;
-  const int64_t tokens = (int64_t)plan->chunk_windows * plan->window_tokens;
+  const int64_t rows = ((int64_t)plan->chunk_windows * plan->window_pairs + 1) * plan->group;
   const int64_t pair_bytes = round_up(4LL * plan->windows * plan->window_pairs, 256);
-  const int64_t weight_bytes = weights ? round_up(tokens * token_weight_bytes(plan), 256) : 0;
-  const int64_t peak_bytes = peaks ? round_up(8 * tokens * plan->slots * plan->group, 256) : 0;
+  const int64_t weight_bytes = weights ? round_up(2 * rows * plan->piece, 256) : 0;
+  const int64_t peak_bytes = peaks ? round_up(8 * rows, 256) : 0;
   const int64_t item_bytes = chunk_count(plan) * plan->chunk_items * (int64_t)sizeof(Item);
   const int64_t fact_bytes = MOST_BOX_HEADS * (int64_t)sizeof(RowFacts);
   const int64_t zero_bytes = fact_bytes + chunk_count(plan) * (int64_t)sizeof(Queue);

@@ -70,7 +70,7 @@ struct Plan {
   // The chunk in hand. A pair's weights are [piece / 16, group, 16], in q's dtype; each 16 keys are
   // in the order 0 1 8 9 2 3 10 11 ..., so that a lane reads its part of a fragment at once.
   int chunk;
-  void *weights;  // [chunk_windows, window_pairs] pairs; NULL in a backward without dq
+  void *weights;  // [chunk_windows, window_pairs] pairs and a spare; NULL in a backward without dq
   float *peaks;   // forward: [chunk_windows, window_pairs, group, 2], see scores.cuh
 
   RowFacts *facts;           // backward: [B, TQ, HQ]

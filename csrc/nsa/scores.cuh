@@ -11,7 +11,7 @@
 #include "nsa/items.cuh"
 
 struct __align__(16) ScoreRow {
-  uint32_t weights, peak;  // their places; the first is NO_ROW for a missing row
+  uint32_t weights, peak;  // their places
   int last_key;            // within the piece
 };
 
@@ -88,10 +88,10 @@ DEVICE void store_weights(const Plan &plan, float (&s)[32], const ScoreRow *tile
     const float *x = s + 8 * step + 2 * r;
     const uint2 weights = make_uint2(pack_pair<T>(x[0], x[1]), pack_pair<T>(x[4], x[5]));
     uint2 *to = lane_weights(plan, rows[r].weights + step * plan.group);
-    if ((rows[r].weights != NO_ROW) & (16 * step < plan.piece)) __stcs(to, weights);
+    if (16 * step < plan.piece) __stcs(to, weights);
   }
   const bool lower = threadIdx.x % 2;
-  if (threadIdx.x % 4 < 2 && (lower ? rows[1] : rows[0]).weights != NO_ROW)
+  if (threadIdx.x % 4 < 2)
     __stcs((float2 *)plan.peaks + (lower ? rows[1].peak : rows[0].peak),
            lower ? peaks[1] : peaks[0]);
 }
@@ -105,14 +105,14 @@ DEVICE void score_item(const Plan &plan, const Item &item, unsigned &step) {
   const SelectParams &p = plan.p;
   const Window window = window_of(&plan, item.window);
   const uint4 *queries = window_start(plan, p.q, window);
-  const uint32_t first = first_pair(plan, item.window);
+  
   const int reach = window.first_token + item.shift - item.first_key;
   RowCursor cursor = start_rows(plan, item, own_row<64>());
   const unsigned begin = step, end = step + (cursor.rows + 63) / 64;
   const auto gather = [&](unsigned later) {
     if (later < end) {
       const GatheredRow row = next_row<64>(plan, cursor);
-      const uint32_t pair = first + row.pair;
+      const uint32_t pair = pair_in_chunk(plan, item, row);
       if (!HOPPER || plan.box_heads == 0) {
         gather_rows<64, WIDTH>(shared_address(memory.q[later % STAGES]), p.q, queries, row);
       } else if constexpr (HOPPER) {
@@ -120,7 +120,7 @@ DEVICE void score_item(const Plan &plan, const Item &item, unsigned &step) {
       }
       if (threadIdx.x % 32 < 16) {
         memory.rows[later % STAGES][own_row<64>()] = {
-            row.pair < 0 ? NO_ROW : weight_place(plan, pair, row.head),
+            weight_place(plan, pair, row.head),
             pair * plan.group + row.head, min(row.token + reach, item.keys - 1)};
       }
     }
