@@ -51,26 +51,31 @@ template <int K, int V, int ROWS>
 DEVICE void produce(const Plan &plan, Stream<K, V, ROWS> &stream) {
   Queue *queue = &plan.queues[plan.chunk];
   const uint32_t piece_full = shared_address(&stream.piece_full);
-  for (unsigned count = 0, step = 0;; count++) {
+  const uint32_t piece_empty = shared_address(&stream.piece_empty);
+  unsigned count = 0;
+  for (unsigned step = 0;; count++) {
     int number = threadIdx.x % 32 == 0 ? atomicAdd(&queue->taken, 1) : 0;
     number = __shfl_sync(ALL_LANES, number, 0);
-    const Item item =
-        number < queue->items ? plan.items[plan.chunk * plan.chunk_items + number] : Item{};
+    if (__all_sync(ALL_LANES, number >= queue->items)) break;
+    const Item item = plan.items[plan.chunk * plan.chunk_items + number];
     const Window window = window_of(&plan, item.window);
+    const HeadRow at = {window.batch, item.first_key, window.head};
     RowCursor cursor = start_rows(plan, item, threadIdx.x % (ROWS / 8) * 8);
-    mbarrier_wait(shared_address(&stream.piece_empty), count % 2 ^ 1);
+    mbarrier_wait(piece_empty, count % 2 ^ 1);
     if (elect_one()) {
       stream.items[count % 2] = item;
-      mbarrier_arrive_expect(piece_full, item.entries ? 64 * (2 * K + 2 * V) : 0);
-      if (item.entries) {
-        const HeadRow at = {window.batch, item.first_key, window.head};
-        load_box<64, K>(stream.k, 0, &plan.k_map, piece_full, at);
-        load_box<64, V>(stream.v, 0, &plan.v_map, piece_full, at);
-      }
+      mbarrier_arrive_expect(piece_full, 64 * (2 * K + 2 * V));
+      load_box<64, K>(stream.k, 0, &plan.k_map, piece_full, at);
+      load_box<64, V>(stream.v, 0, &plan.v_map, piece_full, at);
     }
-    if (item.entries == 0) return;
-    for (int first = 0; first < cursor.rows; first += ROWS)
+    __syncwarp();
+    for (int left = __shfl_sync(ALL_LANES, cursor.rows, 0); left > 0; left -= ROWS)
       send_rows(plan, stream, item, window, next_row<ROWS>(plan, cursor), step++);
+  }
+  mbarrier_wait(piece_empty, count % 2 ^ 1);
+  if (threadIdx.x % 32 == 0) {
+    stream.items[count % 2].entries = 0;
+    mbarrier_arrive(piece_full);
   }
 }
 
