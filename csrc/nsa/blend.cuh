@@ -155,16 +155,6 @@ DEVICE void load_weights(const BlendParams &params, const Rows &rows, Pair pair,
   }
 }
 
-// A line of 128 bytes per lane.
-template <bool FORWARD>
-DEVICE void prefetch_weights(const Plan &plan, Pair pair) {
-  const int lane = threadIdx.x % 32, lines = plan.group * plan.piece / 64;
-  const uint32_t number = pair.details / 128;
-  if (pair.piece == NO_PIECE) return;
-  if (lane < lines) prefetch_l2(lane_weights(plan, weight_place(plan, number, 4 * lane)));
-  if (FORWARD && lane == 31) prefetch_l2((const float2 *)plan.peaks + number * plan.group);
-}
-
 // Raises the rows' peaks to cover a pair, and gives the powers of two that scale its weights.
 template <typename T>
 DEVICE void join_softmax(Rows &rows, const float2 *pair, uint32_t *factors) {
@@ -213,7 +203,7 @@ DEVICE void add_piece(float *sums, const uint32_t (*a)[4], uint32_t stage, int p
   if (piece == 32) add_steps<T, PANELS, 1>(sums, a + 1, stage, 32, 16, last_key);
 }
 
-template <typename T, bool FORWARD, bool TMA, bool EARLY = false>
+template <typename T, bool FORWARD, bool TMA>
 DEVICE void receive_round(const BlendParams &params, const Tile &tile, int consumer, int first_slot,
                           uint32_t &posts, Rows &rows) {
   Pair own = lane_pair(params, tile, tile.first_warp + consumer, first_slot), next = take_pair(own);
@@ -225,14 +215,12 @@ DEVICE void receive_round(const BlendParams &params, const Tile &tile, int consu
     do {
       const int last_key = next.details % 64;
       next = take_pair(own);
-      if (params.plan.tune & 4) prefetch_weights<FORWARD>(params.plan, next);
       // Multiplying by 1 puts the words in operand order once, where moves would be repeated.
       uint32_t a[4][4], factors[2] = {pack_pair<T>(1, 1), pack_pair<T>(1, 1)};
       if (FORWARD) join_softmax<T>(rows, weights.peak, factors);
 #pragma unroll
       for (int i = 0; i < 16; i++)
         a[i / 4][i % 4] = multiply_pairs<T>(weights.a[i / 4][i % 4], factors[i % 2]);
-      if (EARLY) load_weights<FORWARD>(params, rows, next, weights);
       if (stage < 0) stage = receive_piece<TMA>(consumer, posts);
       const uint32_t address = stage_address(params.ring, stage);
       if (tile.slice.width > PANEL) {
@@ -241,7 +229,7 @@ DEVICE void receive_round(const BlendParams &params, const Tile &tile, int consu
         add_piece<T, 1>(rows.sums, a, address, params.ring.piece, last_key);
       }
       if (next.piece != piece) release_stage(stage);
-      if (!EARLY) load_weights<FORWARD>(params, rows, next, weights);
+      load_weights<FORWARD>(params, rows, next, weights);
     } while (next.piece == piece);
   }
 }
@@ -270,7 +258,7 @@ DEVICE void write_rows(const BlendParams &params, const Tile &tile, int warp, co
   }
 }
 
-template <typename T, bool FORWARD, bool TMA, bool EARLY = false>
+template <typename T, bool FORWARD, bool TMA>
 DEVICE void consume_tile(const BlendParams &params, const Tile &tile, int consumer,
                          uint32_t &posts) {
   const Plan &plan = params.plan;
@@ -286,11 +274,11 @@ DEVICE void consume_tile(const BlendParams &params, const Tile &tile, int consum
     if (!used) rows.head[r] = -1;
   }
   for (int slot = 0; slot < plan.slots; slot += round_slots(params))
-    receive_round<T, FORWARD, TMA, EARLY>(params, tile, consumer, slot, posts, rows);
+    receive_round<T, FORWARD, TMA>(params, tile, consumer, slot, posts, rows);
   write_rows<T, FORWARD>(params, tile, warp, rows);
 }
 
-template <typename T, bool FORWARD, bool TMA, bool EARLY = false>
+template <typename T, bool FORWARD, bool TMA>
 static __global__ void __launch_bounds__(BLEND_THREADS)
     blend(const __grid_constant__ BlendParams params) {
   open_ring<TMA>();
@@ -299,7 +287,7 @@ static __global__ void __launch_bounds__(BLEND_THREADS)
   for (int turn = blockIdx.x; turn < params.tiles; turn += gridDim.x) {
     const Tile tile = tile_of<FORWARD>(params, turn);
     if (warp < CONSUMERS) {
-      consume_tile<T, FORWARD, TMA, EARLY>(params, tile, warp, at.posts);
+      consume_tile<T, FORWARD, TMA>(params, tile, warp, at.posts);
     } else {
       for (int slot = 0; slot < params.plan.slots; slot += round_slots(params))
         send_round<FORWARD, TMA>(params, tile, slot, at);
@@ -332,9 +320,6 @@ static Status launch_blend(const Plan *plan, const Call *call, bool forward) {
   const int blocks = call->multiprocessors - (params.slices > 1 && call->multiprocessors % 2 == 0);
   const Grid grid = {min64(params.tiles, blocks), BLEND_THREADS,
                      (int)sizeof(RingHeader) + params.ring.stages * stage_bytes};
-  if (TMA && plan->tune & 1)
-    return forward ? launch<blend<bf16, true, TMA, TMA>>(call, grid, params)
-                   : launch<blend<bf16, false, TMA, TMA>>(call, grid, params);
   return WITH_HALF_TYPE(p.q.dtype, forward ? launch<blend<T, true, TMA>>(call, grid, params)
                                            : launch<blend<T, false, TMA>>(call, grid, params));
 }

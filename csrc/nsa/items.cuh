@@ -41,7 +41,8 @@ struct GatheredRow {
 
 // The number of a row's pair in the chunk. Missing rows share a spare one, which saves branches.
 DEVICE uint32_t pair_in_chunk(const Plan &plan, const Item &item, GatheredRow row) {
-  return row.pair < 0 ? plan.chunk_windows * plan.window_pairs : first_pair(plan, item.window) + row.pair;
+  return row.pair < 0 ? plan.chunk_windows * plan.window_pairs
+                      : first_pair(plan, item.window) + row.pair;
 }
 
 template <int ROWS>

@@ -87,7 +87,6 @@ DEVICE void sweep_item(const Plan &plan, const Item &item, Window window, int sw
   const uint4 *incoming = window_start(plan, p.dout, window);
   const RowFacts *facts =
       facts_of(&plan, {window.batch, window.first_token, window.head * plan.group});
-  
   RowCursor cursor = start_rows(plan, item, own_row<ROWS>());
   const int tiles = (cursor.rows + ROWS - 1) / ROWS;
   const auto gather = [&](int tile) {
@@ -99,8 +98,7 @@ DEVICE void sweep_item(const Plan &plan, const Item &item, Window window, int sw
     if (threadIdx.x % 32 < ROWS / 4) {
       copy_async(shared_address(&memory.facts[stage][own]),
                  facts + row.token * p.q.shape[2] + row.head, row.pair < 0 ? 0 : 16);
-      memory.places[stage][own] =
-          weight_place(plan, pair_in_chunk(plan, item, row), row.head);
+      memory.places[stage][own] = weight_place(plan, pair_in_chunk(plan, item, row), row.head);
     }
     copy_async_commit();
   };

@@ -29,8 +29,7 @@ DEVICE void send_rows(const Plan &plan, Stream<K, V, ROWS> &stream, const Item &
   const bool masked = __any_sync(ALL_LANES, token + item.shift < item.first_key + plan.piece - 1);
   const uint32_t pair = pair_in_chunk(plan, item, row);
   mbarrier_wait(shared_address(&stream.empty[stage]), step / STAGES % 2 ^ 1);
-  if (lane < ROWS / 8)
-    stream.places[stage][lane] = weight_place(plan, pair, row.head);
+  if (lane < ROWS / 8) stream.places[stage][lane] = weight_place(plan, pair, row.head);
   stream.masked[stage] = masked;
   __syncwarp();
   if (elect_one()) mbarrier_arrive_expect(full, ROWS * (2 * K + 2 * V + sizeof(RowFacts)));

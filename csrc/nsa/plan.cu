@@ -1,22 +1,13 @@
 // Sizes selection's work on CUDA, and launches its kernels chunk by chunk.
 #include "nsa/plan.cuh"
 
-#include <stdlib.h>
-
 #include "cuda/device.h"
 
-static int64_t tune(const char *name, int64_t value) {
-  const char *text = getenv(name);
-  return text ? atoll(text) : value;
-}
-
-#define SCRATCH_BYTES (tune("NSA_SCRATCH", 1024) << 20)  // of weights
-#define WINDOW_BYTES (tune("NSA_WINDOW", 12) << 20)      // of queries, and in backward of dout too
-#define ITEM_ROWS tune("NSA_ITEM", 4096)
-
-#define FEWEST_DENSE_ROWS 32  // per sequence; decoding has too few tiles to fill the device
-#define FEWEST_ITEM_ROWS 256
-#define ITEMS_PER_MULTIPROCESSOR 8
+constexpr int64_t SCRATCH_BYTES = 1 << 30;  // of weights
+constexpr int64_t WINDOW_BYTES = 12 << 20;  // of queries, and in backward of dout too
+constexpr int FEWEST_DENSE_ROWS =
+    32;  // per sequence; decoding has too few tiles to fill the device
+constexpr int FEWEST_ITEM_ROWS = 256, MOST_ITEM_ROWS = 4096, ITEMS_PER_MULTIPROCESSOR = 8;
 
 // The tensor-core kernels address a head's rows by 32-bit counts of 16 bytes.
 static bool within_reach(const Tensor *t) {
@@ -65,7 +56,7 @@ static void size_windows(Plan *plan, const Call *call) {
 
   const int64_t chunk_rows = (int64_t)plan->chunk_windows * plan->window_pairs * plan->group;
   const int64_t share = chunk_rows / call->multiprocessors / ITEMS_PER_MULTIPROCESSOR;
-  const int64_t item_rows = clamp64(share, FEWEST_ITEM_ROWS, ITEM_ROWS);
+  const int64_t item_rows = clamp64(share, FEWEST_ITEM_ROWS, MOST_ITEM_ROWS);
   plan->item_entries =
       p->deterministic ? plan->window_pairs : (int)ceil_div(item_rows, plan->group);
   plan->chunk_items = plan->chunk_windows * (min64(plan->pieces, plan->window_pairs) +
@@ -112,14 +103,13 @@ static Status allocate(Plan *plan, const Call *call, bool weights, bool peaks) {
 
 static bool can_stream_gradients(const SelectParams *p) {
   return p->k.shape[3] <= 192 && p->v.shape[3] <= 128 && suits_tma(&p->dout) && suits_tma(&p->k) &&
-         suits_tma(&p->v) && !tune("NSA_OLD", 0);
+         suits_tma(&p->v);
 }
 
 // A box lies within one group.
 static Status map_queries(Plan *plan, const Call *call) {
   const SelectParams *p = &plan->p;
   const bool backward = given(&p->dout);
-  plan->tune = (int)tune("NSA_V", 0);
   if (call->path != PATH_SM90 || !on_tensor_cores(p) || plan->group % 8 != 0 || !suits_tma(&p->q))
     return OK;
   if (backward && !can_stream_gradients(p)) return OK;
@@ -167,7 +157,7 @@ static int dense_limit(const SelectParams *p, const Call *call) {
   if (!suits_tma(&p->q) || !suits_tma(&p->k) || !suits_tma(&p->v)) return 0;
   const int64_t pair_cost = 240 * ceil_div(group, 16) + 17 * group;
   const int64_t piece_cost = 730 / (64 / group);  // per token
-  return (int)tune("NSA_DENSE", min64(slots * p->block * pair_cost / piece_cost, MOST_DENSE_KEYS));
+  return (int)min64(slots * p->block * pair_cost / piece_cost, MOST_DENSE_KEYS);
 }
 
 Status select_fwd_cuda(SelectParams *p, const Call *call) {

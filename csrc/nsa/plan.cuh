@@ -49,7 +49,7 @@ struct __align__(16) RowFacts {
 struct Plan {
   // On Hopper, queries are gathered in boxes of this many heads. With 0 they go by cp.async.
   TensorMap q_map, dout_map, k_map, v_map;
-  int box_heads, tune;
+  int box_heads;
 
   SelectParams p;
   int dense_limit;  // forward leaves the positions under it to dense_sm90.cu, unless it is 0

@@ -105,7 +105,6 @@ DEVICE void score_item(const Plan &plan, const Item &item, unsigned &step) {
   const SelectParams &p = plan.p;
   const Window window = window_of(&plan, item.window);
   const uint4 *queries = window_start(plan, p.q, window);
-  
   const int reach = window.first_token + item.shift - item.first_key;
   RowCursor cursor = start_rows(plan, item, own_row<64>());
   const unsigned begin = step, end = step + (cursor.rows + 63) / 64;
@@ -119,9 +118,9 @@ DEVICE void score_item(const Plan &plan, const Item &item, unsigned &step) {
         gather_boxes(plan, memory, later % STAGES, window, row);
       }
       if (threadIdx.x % 32 < 16) {
-        memory.rows[later % STAGES][own_row<64>()] = {
-            weight_place(plan, pair, row.head),
-            pair * plan.group + row.head, min(row.token + reach, item.keys - 1)};
+        memory.rows[later % STAGES][own_row<64>()] = {weight_place(plan, pair, row.head),
+                                                      pair * plan.group + row.head,
+                                                      min(row.token + reach, item.keys - 1)};
       }
     }
     copy_async_commit();
@@ -168,7 +167,6 @@ template <typename T, bool HOPPER>
 static Status launch_scores(const Plan *plan, const Call *call) {
   const int64_t width = plan->p.k.shape[3];
   if (width <= 64) return launch_scores_of_width<T, HOPPER, 64>(plan, call);
-
   if (width <= 128) return launch_scores_of_width<T, HOPPER, 128>(plan, call);
   if (width <= 192) return launch_scores_of_width<T, HOPPER, 192>(plan, call);
   return launch_scores_of_width<T, HOPPER, 256>(plan, call);
