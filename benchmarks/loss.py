@@ -1,6 +1,9 @@
 """Cross entropy on logits against a copy, and the linear loss against its GEMMs alone."""
 
 import functools
+import itertools
+import statistics
+import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,6 +17,7 @@ Loss = Callable[[], Tensor]
 Losses = dict[str, Loss | None]
 
 REFERENCE_ROWS = 2048
+IN_TURNS, TURNS = "time over ceiling, in turns", 3
 
 
 @functools.cache
@@ -123,6 +127,23 @@ def products(x: Tensor, weight: Tensor, count: int) -> Callable[[], None]:
     return run
 
 
+def ratio_in_turns(bench: Bench, call: Callable, ceiling: Callable) -> float:
+    """A GPU slows down under sustained GEMMs, which favours whichever is timed first."""
+    ceiling()
+    marks = []
+    for function in (call, *[ceiling, call] * TURNS):
+        function()
+        marks.append(
+            torch.cuda.current_stream().record_event(torch.cuda.Event(True))
+            if bench.on_gpu
+            else time.perf_counter()
+        )
+    if bench.on_gpu:
+        torch.cuda.synchronize()
+    spans = [a.elapsed_time(b) if bench.on_gpu else b - a for a, b in itertools.pairwise(marks)]
+    return statistics.median(spans[1::2]) / statistics.median(spans[::2])
+
+
 def errors_of(bench: Bench, steps: dict[str, Callable | None], expected: list[Tensor]) -> dict:
     errors = {}
     for name, step in steps.items():
@@ -155,31 +176,29 @@ def linear(bench: Bench, case: Case) -> None:
         peers["thinops, not skipping"] = every_row
     counted = x[target >= 0]
     flops = 2 * len(counted) * classes * width
+    step, three = with_backward(ours, leaves), products(counted, weight, 3)
     steps = {name: with_backward(peer, leaves) for name, peer in peers.items()}
-    errors: dict[str, float] = {}
+    extra: dict[str, float] = {}
 
-    def check(results: Sequence[Tensor]) -> float:
-        errors.update(errors_of(bench, steps, expected))
+    def check_step(results: Sequence[Tensor]) -> float:
+        extra[IN_TURNS] = ratio_in_turns(bench, step, three)
+        extra.update(errors_of(bench, steps, expected))
         return relative_error(results, expected)
 
-    bench.compare(
-        "forward+backward",
-        with_backward(ours, leaves),
-        check=check,
-        peers=steps,
-        ceiling=Ceiling("3 GEMMs", products(counted, weight, 3)),
-        flops=3 * flops,
-        extra=errors,
-    )
+    ceiling = Ceiling("3 GEMMs", three)
+    options = {"peers": steps, "ceiling": ceiling, "flops": 3 * flops, "extra": extra}
+    bench.compare("forward+backward", step, check=check_step, **options)
+
+    one = products(counted, weight, 1)
+    extra.clear()
+
+    def check_loss(loss: Tensor) -> float:
+        extra[IN_TURNS] = ratio_in_turns(bench, ours, one)
+        return relative_error(loss, expected[0])
+
+    options = {"peers": peers, "ceiling": Ceiling("1 GEMM", one), "flops": flops, "extra": extra}
     with torch.no_grad():
-        bench.compare(
-            "no_grad forward",
-            ours,
-            check=lambda loss: relative_error(loss, expected[0]),
-            peers=peers,
-            ceiling=Ceiling("1 GEMM", products(counted, weight, 1)),
-            flops=flops,
-        )
+        bench.compare("no_grad forward", ours, check=check_loss, **options)
 
 
 def run(bench: Bench) -> None:

@@ -178,13 +178,13 @@ static __global__ void __launch_bounds__(MAX_THREADS, 1)
   const int turns = (int)(p->logits.shape[0] * (cluster + 1) / params.clusters - begin);
   const T *ring = (const T *)shared->ring + warp * STAGES * SPAN + lane * LENGTH;
 
+  if (threadIdx.x < 2) mbarrier_init(shared_address(&shared->delivered[threadIdx.x]), 1);
+  fence_mbarrier_init();
+  cluster_sync();
   for (int turn = 0; turn < STAGES; turn++) {
     const T *logits = row_of<T>(&p->logits, begin + turn) + first;
     fetch<T, VECTORS>(shared_address(ring + turn * SPAN), logits, width, turn < turns);
   }
-  if (threadIdx.x < 2) mbarrier_init(shared_address(&shared->delivered[threadIdx.x]), 1);
-  fence_mbarrier_init();
-  cluster_sync();
 
   float sums[VECTORS * LENGTH] = {};
   for (int turn = 0; turn < turns; turn++) {
