@@ -143,6 +143,19 @@ def test_no_row_counts(device, dtype, budget, rows, skip, deterministic):
     assert all(torch.equal(t.grad, torch.zeros_like(t)) for t in (x, weight, bias))
 
 
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_ignored_rows_drop_a_non_finite_incoming_gradient(device, dtype, budget, reduction):
+    x, target, weight, bias = trainable(*head((9,), 11, 8, dtype, device))
+    target[3 if reduction == "none" else 0 :] = -100
+    options = {"reduction": reduction, "memory_budget": budget(weight)}
+    loss = thinops.linear_cross_entropy(x, target, weight, bias, **options)
+    clean, spoilt = (
+        torch.autograd.grad(loss, (x, weight, bias), torch.where(loss == 0, value, 1.0), True)
+        for value in (0.0, torch.inf)
+    )
+    torch.testing.assert_close(spoilt, clean, rtol=0, atol=0)
+
+
 def test_no_features(device, dtype, budget):
     inputs = head((9,), 11, 0, dtype, device)
     compare_linear(inputs, {}, memory_budget=budget(inputs[2]))

@@ -43,13 +43,25 @@ def _scaled(formed: Sequence[Tensor | None], factor: Tensor, dtype: torch.dtype)
     return tuple(None if t is None else _SCALED(t, factor, dtype) for t in formed)
 
 
+def _where_counted(incoming: Tensor, target: Tensor, *options: Any) -> Tensor:
+    """`incoming`, but 0 for ignored rows, where an Inf or NaN would spread to all of dweight.
+
+    Either way this runs a torch kernel, which gives autograd's thread the CUDA context that its
+    first GEMM would otherwise warn about.
+    """
+    _, _, _, _, ignore_index, *_, l2warp = options
+    if l2warp != 0:  # ignored rows have a gradient
+        return incoming.clone()
+    counted = target != ignore_index
+    return incoming.where(counted if incoming.ndim else counted.any(), 0)
+
+
 def _gradients(ctx: Any, saved: tuple[Any, ...], incoming: Tensor, *_: None) -> Gradients:
     (x, weight, bias, dlogits, *formed, unscale), arguments = _criterion.restore(ctx, saved)
+    incoming = _where_counted(incoming, *arguments)
     missing = [want and t is None for want, t in zip(ctx.needs_input_grad, formed, strict=False)]
     if not any(missing):
         return _scaled(formed, incoming if unscale is None else incoming * unscale, x.dtype)
-    # This gives autograd's thread a CUDA context, without which its first GEMM warns.
-    incoming = incoming.clone()
     if dlogits is not None:
         group = arguments[_criterion.CRITERION_TENSORS + 1]
         rest = _FROM_KEPT(dlogits, x, weight, incoming, missing, group)
