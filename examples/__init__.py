@@ -1,0 +1,1 @@
+"""A byte-level language model. `python -m examples.train --help` lists its options."""
