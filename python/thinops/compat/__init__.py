@@ -1,5 +1,6 @@
 """Runs code written for fla, flash-attn, causal-conv1d, xformers and old Triton on thinops."""
 
 from thinops.compat._install import install, uninstall
+from thinops.compat._transformers import patch_transformers
 
-__all__ = ["install", "uninstall"]
+__all__ = ["install", "patch_transformers", "uninstall"]

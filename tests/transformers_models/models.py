@@ -1,0 +1,72 @@
+"""Tiny random models, and their comparison with transformers' own eager attention and loss."""
+
+import copy
+
+import torch
+import transformers
+
+import thinops
+
+VOCABULARY = 97
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.2,  # large enough for attention to be sharp and for the caps to bite
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+OPTIONS = {
+    "llama": {},
+    "qwen2": {"use_sliding_window": True, **WINDOWS},
+    "qwen3": {"tie_word_embeddings": True},
+    "gemma2": {
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+        "query_pre_attn_scalar": 9,
+        **WINDOWS,
+    },
+    "gemma3_text": WINDOWS,
+    "mistral": {"sliding_window": 7},
+    "granite": {"logits_scaling": 3.0},
+    "cohere": {"logit_scale": 0.5},
+    "mixtral": {"num_local_experts": 3, "output_router_logits": True, "router_aux_loss_coef": 0.5},
+}
+
+
+def build(kind, device="cpu", **options):
+    config = transformers.AutoConfig.for_model(kind, **SIZES | OPTIONS.get(kind, {}) | options)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return model.to(device).train()
+
+
+def pair(kind, device="cpu", **options):
+    """A patched model, and an unpatched one with the same weights."""
+    plain = build(kind, device, **options)
+    return thinops.compat.patch_transformers(copy.deepcopy(plain)), plain
+
+
+def random_tokens(device, batch=2, length=19):
+    return torch.randint(1, VOCABULARY, (batch, length)).to(device)
+
+
+def with_gradients(model, loss):
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    model.zero_grad()
+    loss.backward()
+    return {"loss": loss.detach(), **dict(zip(names, (p.grad for p in parameters), strict=True))}
+
+
+def step(model, tokens, **inputs):
+    """The loss and every gradient."""
+    return with_gradients(model, model(tokens, **{"labels": tokens} | inputs).loss)
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=2e-4, atol=2e-5)
