@@ -11,7 +11,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 from tools import extension
 
 
-class BuildExtension(build_ext):  # type: ignore[misc, unused-ignore]
+class BuildExtension(build_ext):  # type: ignore[misc]
     def build_extension(self, ext: Extension) -> None:
         extension.build(Path(self.get_ext_fullpath(ext.name)).resolve())
 

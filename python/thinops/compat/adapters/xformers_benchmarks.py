@@ -48,7 +48,7 @@ def pretty_plot(
         axes.plot(values, "--" if dash_key and dash_key in name else "-", label=name)
     axes.set(title=title, ylabel=units)
     axes.set_xticks(range(len(results)), list(results), rotation=45, ha="right")
-    axes.legend(loc=legend_loc)  # type: ignore[call-overload, unused-ignore]
+    axes.legend(loc=legend_loc)  # type: ignore[call-overload]
     figure.savefig(filename or f"{title}.png".translate(FILE_NAME), bbox_inches="tight")
 
 
