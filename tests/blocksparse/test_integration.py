@@ -119,6 +119,17 @@ def test_results_repeat(attention, device, deterministic):
 
 
 @pytest.mark.gpu
+def test_a_dropped_layout_still_serves_work_queued_on_a_side_stream():
+    x = torch.randn(1, 1, 80, 80, device="cuda")
+    masks = [torch.eye(5).roll(shift, 1) for shift in range(5)]
+    expected = [blocksparse.sparsify_tensor(x, mask, 16).cpu() for mask in masks]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        packed = [blocksparse.sparsify_tensor(x, mask, 16) for mask in masks]
+        torch.testing.assert_close([each.cpu() for each in packed], expected)
+
+
+@pytest.mark.gpu
 def test_cuda_graphs(attention):
     integration.assert_replays(attention, *attention.inputs("cuda", torch.half))
 

@@ -32,22 +32,33 @@ class Plans:
         self.sizes: tuple[int, ...] = (*pattern.shape, block, self.nnz)
         self._arrays: dict[Planner, Plan] = {}
         self._tensors: dict[tuple[Planner, torch.device], Plan] = {}
+        self._uses: set[tuple[Planner, int, int]] = set()  # devices and streams
 
     def on(self, device: torch.device, planner: Planner) -> Plan:
         """`planner(pattern, block)`, with its arrays as tensors on `device`."""
-        capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if capturing:
+        if device.type != "cuda":
+            return self._tensors.get((planner, device)) or self._make(device, planner)
+        if device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        plan = self._tensors.get((planner, device))
+        if torch.cuda.is_current_stream_capturing():
+            if plan is None:
+                raise RuntimeError(
+                    f"this layout has not been used on {device} yet, and cannot be copied there "
+                    "while a CUDA graph is captured; run the step once before capturing it"
+                )
             self.keep_forever()
-        tensors = self._tensors.get((planner, device))
-        if tensors is not None:
-            return tensors
-        if device.type == "cuda" and device.index is None:
-            return self.on(torch.device("cuda", torch.cuda.current_device()), planner)
-        if capturing:
-            raise RuntimeError(
-                f"this layout has not been used on {device} yet, and cannot be copied there while "
-                "a CUDA graph is captured; run the step once before capturing it"
-            )
+            return plan
+        plan = plan or self._make(device, planner)
+        use = (planner, device.index, torch.accelerator.current_stream(device.index).stream_id)
+        if use not in self._uses:
+            # The layout may be dropped while work on this stream still needs its tables.
+            for table in filter(torch.is_tensor, plan):
+                table.record_stream(torch.cuda.current_stream(device))
+            self._uses.add(use)
+        return plan
+
+    def _make(self, device: torch.device, planner: Planner) -> Plan:
         if planner not in self._arrays:
             self._arrays[planner] = planner(self.pattern, self.block)
         return self._tensors.setdefault((planner, device), _upload(self._arrays[planner], device))
