@@ -6,6 +6,7 @@ that ratio is above 1. docs/blocksparse.md says how to get Triton's old kernels 
 
 import functools
 import time
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 
@@ -138,6 +139,7 @@ def grid(
 
 
 def run(bench: Bench) -> None:
+    warnings.filterwarnings("ignore", "Sparse BSR tensor support|bsr_dense_addmm uses")
     triton = bench.optional("triton_blocksparse")
     small = grid(("dense",), (256,), MODES)[::4]
     for case in bench.cases("sizes", gpu=grid(("dense",), SIZES, MODES), cpu=small):

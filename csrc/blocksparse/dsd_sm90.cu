@@ -202,6 +202,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
   const int warp = warp_index();
   if (threadIdx.x == 32)
     prefetch_tensor_map(&p.a), prefetch_tensor_map(&p.b), prefetch_tensor_map(&p.c);
+  prefetch_steps(p.plan);
   const Schedule<Tile> schedule = {find_tile(p, threadIdx.x % 32), 0};
   const Ring<N> ring = open_ring<N>(PRODUCER_WARPS * (p.pipeline.copied ? 33 : 1));
   if (warp < PRODUCER_WARPS) {

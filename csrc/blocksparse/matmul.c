@@ -150,11 +150,11 @@ static bool within_tma_limits(const Tensor *t) {
 // Whether the dense product would take few enough products of cells to be bound by latency.
 static bool is_small(const Product *p) {
   const int64_t depth = p->b.shape[2], planes = p->b.shape[0] * p->b.shape[1];
-  // Summing over the warps costs as much as a depth of 256.
+  // Summing over the warps costs as much as a depth of 128.
   const double products = (double)planes * p->plan.row_cells *
-                          (double)ceil_div(max64(p->b.shape[3], 32), CELL) *
-                          (double)ceil_div(max64(depth, 256), CELL);
-  return p->numbers && p->c.dtype != F32 && depth >= 1 && depth <= SMALL_DEPTH && products <= 32768;
+                          (double)ceil_div(p->b.shape[3], CELL) *
+                          (double)ceil_div(max64(depth, 128), CELL);
+  return p->numbers && p->c.dtype != F32 && depth >= 1 && depth <= SMALL_DEPTH && products <= 8192;
 }
 
 static Status launch_product(const Product *p, const Call *call, bool hopper) {

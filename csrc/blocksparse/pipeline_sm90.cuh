@@ -122,6 +122,16 @@ DEVICE uint32_t item_in_round(uint32_t round) {
   return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
 }
 
+// The steps are found through another table. Asking for the first of them now spares the early
+// tiles a second wait for DRAM.
+DEVICE void prefetch_steps(const Plan &plan) {
+  constexpr int LINES = 64, LINE_FIELDS = 16;
+  const int64_t field = (blockIdx.x * LINES + threadIdx.x) * LINE_FIELDS;
+  if (threadIdx.x < LINES && field < (int64_t)plan.step_count * step_fields(plan.block)) {
+    prefetch_l2(plan.steps + field);
+  }
+}
+
 // Finding a tile takes divisions and loads, so each lane of a warp finds that of one in 32 rounds,
 // and they hand them out in turn. A Tile is made of ints, and has a find_tile(params, round).
 template <typename Tile>

@@ -1,6 +1,6 @@
 // Products so small that their time is the latency of dependent loads, in fp16 and bf16.
 //
-// A block of threads makes 32 x 32 of the result, and its warps share out the inner axis. There is
+// A block of threads makes one cell of the result, and its warps share out the inner axis. There is
 // no plan to follow: a table gives the number of every block, so dense operands are requested at
 // once and a packed one after a single load.
 #include "blocksparse/matmul.h"
@@ -10,7 +10,7 @@
 #include "cuda/swizzle.cuh"
 #include "cuda/vector.cuh"
 
-constexpr int THREADS = 256, WARPS = THREADS / 32, SIDE = 2 * CELL, SQUARE_BYTES = SIDE * SIDE * 2;
+constexpr int THREADS = CELL * CELL, WARPS = THREADS / 32, CELL_BYTES = CELL * CELL * 2;
 
 // A matrix as [E, K], with E along M or N. Its aligned lines run along K or, if `across`, along E.
 struct Operand {
@@ -25,144 +25,107 @@ struct SmallParams {
   uint16_t *c;
   int64_t c_strides[4];
   const int32_t *numbers;
-  uint32_t heads, squares_down, squares_across;  // of the result
-  int depth, rows, columns, nnz, block_shift;    // rows and columns of the layout
+  uint32_t heads, row_cells, column_cells;     // of the result
+  int depth, rows, columns, nnz, block_shift;  // rows and columns of the layout
   bool sampled;
 };
 
 // The offset in a packed tensor of the cell at (row, column), in elements, or -1.
 DEVICE int find_cell(const SmallParams &p, int head, int row, int column) {
   const int shift = p.block_shift, within = (1 << shift) - 1;
-  if (row >> shift >= p.rows || column >> shift >= p.columns) return -1;
   const int number =
       __ldg(p.numbers + (head * p.rows + (row >> shift)) * p.columns + (column >> shift));
   if ((unsigned)number >= (unsigned)p.nnz) return -1;
   return (((number << shift) + (row & within)) << shift) + (column & within);
 }
 
-// A warp copies a square in four turns of eight lines, with four lanes to a line.
+// The warp copies a cell, of which `lines` lines of `length` elements exist.
+DEVICE void copy_cell(uint32_t to, const uint16_t *from, int64_t pitch, int lines, int length) {
+  const int line = threadIdx.x % 32 / 2, half = threadIdx.x % 2;
+  copy_async(to + swizzled<32>(line, half), from + line * pitch + 8 * half,
+             line < lines ? 2 * max(0, min(length - 8 * half, 8)) : 0);
+}
+
 DEVICE void copy_dense(uint32_t to, const Operand &x, int z, int head, int e, int k, int depth) {
-  const int line = threadIdx.x % 32 / 4, vector = threadIdx.x % 4;
-  const int first_line = (x.across ? k : e) + line, along = (x.across ? e : k) + 8 * vector;
-  const int lines = x.across ? depth : x.extent, length = x.across ? x.extent : depth;
-  const uint16_t *from =
-      x.data + z * x.batch_stride + head * x.head_stride + first_line * x.pitch + along;
-  const int bytes = 2 * max(0, min(length - along, 8));
-#pragma unroll
-  for (int i = 0; i < SIDE; i += 8) {
-    copy_async(to + swizzled<64>(line + i, vector), from + i * x.pitch,
-               first_line + i < lines ? bytes : 0);
-  }
+  const uint16_t *from = x.data + z * x.batch_stride + head * x.head_stride +
+                         (x.across ? k * x.pitch + e : e * x.pitch + k);
+  const int extent = x.extent - e;
+  copy_cell(to, from, x.pitch, x.across ? depth - k : extent, x.across ? extent : depth - k);
 }
 
-// Lane j holds in cells[i] the offset of the cell in row i of the square and column j of a.
-DEVICE void copy_packed(uint32_t to, const Operand &x, int z, const int (&cells)[2], int k) {
-  const int line = threadIdx.x % 32 / 4, vector = threadIdx.x % 4;
-  const uint16_t *from = x.data + z * x.batch_stride + line * x.pitch + vector % 2 * 8;
-#pragma unroll
-  for (int half = 0; half < 2; half++) {
-    const int column = k / CELL + (x.across ? half : vector / 2);
-    const int upper = __shfl_sync(ALL_LANES, cells[0], column),
-              lower = __shfl_sync(ALL_LANES, cells[1], column);
-    const int cell = (x.across ? vector / 2 : half) ? lower : upper;
-#pragma unroll
-    for (int i = 0; i < CELL; i += 8) {
-      copy_async(to + swizzled<64>(CELL * half + i + line, vector),
-                 from + max(cell, 0) + i * x.pitch, cell < 0 ? 0 : 16);
-    }
-  }
-}
-
-// Cell (e, k) of a square, in the order of mma's A fragment.
-DEVICE void load_cell(uint32_t *out, uint32_t square, bool across, int e, int k) {
+// A cell in the order of mma's A fragment.
+DEVICE void load_cell(uint32_t *out, uint32_t cell, bool across) {
   const int lane = threadIdx.x % 32;
   if (across) {
-    load_matrices<true>(
-        out, square + swizzled<64>(CELL * k + lane / 16 * 8 + lane % 8, 2 * e + lane / 8 % 2));
+    load_matrices<true>(out, cell + swizzled<32>(lane / 16 * 8 + lane % 8, lane / 8 % 2));
   } else {
-    load_matrices<false>(out, square + swizzled<64>(CELL * e + lane % 16, 2 * k + lane / 16));
+    load_matrices<false>(out, cell + swizzled<32>(lane % 16, lane / 16));
   }
 }
 
-template <typename T>
-DEVICE void multiply_squares(const SmallParams &p, uint32_t squares, float (&sums)[2][4][4]) {
-#pragma unroll 1
-  for (int k = 0; k < 2; k++) {
-    uint32_t a[2][4], b[2][4];
-#pragma unroll
-    for (int e = 0; e < 2; e++) {
-      load_cell(a[e], squares, p.a.across, e, k);
-      load_cell(b[e], squares + SQUARE_BYTES, p.b.across, e, k);
-    }
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-      mma<T>(sums[i / 4][i % 4], a[i / 4], b[i % 4 / 2][i % 2], b[i % 4 / 2][i % 2 + 2]);
-  }
-}
-
-// A warp's sum for (row, column). They take the place of its first operands, and are shuffled
-// along the row to spread over the banks.
-DEVICE float *part_at(int warp, int row, int column) {
-  return (float *)dynamic_shared() + (warp * SIDE + row) * SIDE + (column ^ row % 4 * 8);
-}
-
-DEVICE void publish_sums(const float (&sums)[2][4][4]) {
-  const int lane = threadIdx.x % 32;
+// Sums the warps' cells, and returns one element, counted row by row.
+DEVICE float sum_warps(const float *sums, int element) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  // A warp's sums take the place of its first operands.
+  float *parts = (float *)dynamic_shared(), total = 0;
   __syncwarp();
 #pragma unroll
-  for (int i = 0; i < 16; i++) {
-    const float *pair = sums[i / 8][i % 4] + i / 4 % 2 * 2;
-    *(float2 *)part_at(threadIdx.x / 32, i / 4 * 8 + lane / 4, i % 4 * 8 + lane % 4 * 2) =
-        make_float2(pair[0], pair[1]);
+  for (int i = 0; i < 8; i++) {
+    parts[warp * THREADS + (lane / 4 + i % 4 / 2 * 8) * CELL + i / 4 * 8 + lane % 4 * 2 + i % 2] =
+        sums[i];
   }
   __syncthreads();
+#pragma unroll
+  for (int w = 0; w < WARPS; w++) total += parts[w * THREADS + element];
+  return total;
 }
 
 template <typename T>
 static __global__ void __launch_bounds__(THREADS)
     small_product(const __grid_constant__ SmallParams p) {
-  const uint32_t line = blockIdx.x / p.squares_across, plane = line / p.squares_down;
-  const int z = plane / p.heads, head = plane % p.heads, warp = threadIdx.x / 32,
-            lane = threadIdx.x % 32;
-  const int m = line % p.squares_down * SIDE, n = blockIdx.x % p.squares_across * SIDE;
-  // For dsd, lane j finds the cells of a in column j. For sdd, it finds those that it will store
-  // to.
-  const int column = p.sampled ? n + lane / CELL * CELL : lane * CELL;
+  const uint32_t line = blockIdx.x / p.column_cells, plane = line / p.row_cells;
+  const int z = plane / p.heads, head = plane % p.heads, warp = threadIdx.x / 32;
+  const int m = line % p.row_cells * CELL, n = blockIdx.x % p.column_cells * CELL;
+  // For dsd, lane k finds the k-th cell of a. For sdd, every lane finds the result's.
+  const int column = p.sampled ? n : min((int)threadIdx.x % 32 * CELL, p.depth - CELL);
   const bool flip = !p.sampled && p.a.across;
-  int cells[2];
-#pragma unroll
-  for (int i = 0; i < 2; i++)
-    cells[i] = find_cell(p, head, flip ? column : m + CELL * i, flip ? m + CELL * i : column);
+  const int cell = find_cell(p, head, flip ? column : m, flip ? m : column);
 
   const uint32_t shared = shared_address(dynamic_shared());
 #pragma unroll 1
-  for (int k = warp * SIDE; k < p.depth; k += WARPS * SIDE) {
-    const uint32_t to = shared + k / SIDE * 2 * SQUARE_BYTES;
-    copy_dense(to + SQUARE_BYTES, p.b, z, head, n, k, p.depth);
-    p.sampled ? copy_dense(to, p.a, z, head, m, k, p.depth) : copy_packed(to, p.a, z, cells, k);
+  for (int k = warp; k * CELL < p.depth; k += WARPS) {
+    const uint32_t to = shared + k * 2 * CELL_BYTES;
+    copy_dense(to + CELL_BYTES, p.b, z, head, n, k * CELL, p.depth);
+    if (p.sampled) {
+      copy_dense(to, p.a, z, head, m, k * CELL, p.depth);
+    } else {
+      const int offset = __shfl_sync(ALL_LANES, cell, k);
+      copy_cell(to, p.a.data + z * p.a.batch_stride + max(offset, 0), p.a.pitch,
+                offset < 0 ? 0 : CELL, CELL);
+    }
   }
   copy_async_commit();
   copy_async_wait<0>();
   __syncwarp();
-  float sums[2][4][4] = {};
-#pragma unroll 1
-  for (int k = warp * SIDE; k < p.depth; k += WARPS * SIDE) {
-    multiply_squares<T>(p, shared + k / SIDE * 2 * SQUARE_BYTES, sums);
-  }
-  publish_sums(sums);
 
-#pragma unroll
-  for (int i = 0; i < SIDE; i += WARPS) {
-    const int row = i + warp, cell = cells[i / CELL];
-    float total = 0;
-#pragma unroll
-    for (int w = 0; w < WARPS; w++) total += *part_at(w, row, lane);
-    if (p.sampled ? cell < 0 : m + row >= p.a.extent || n + lane >= p.b.extent) continue;
-    const int64_t offset = p.sampled ? cell + row % CELL * p.c_strides[2] + lane % CELL
-                                     : head * p.c_strides[1] + (m + row) * p.c_strides[2] +
-                                           (n + lane) * p.c_strides[3];
-    p.c[z * p.c_strides[0] + offset] = from_float<T>(total).bits;
+  float sums[8] = {};
+#pragma unroll 1
+  for (int k = warp; k * CELL < p.depth; k += WARPS) {
+    uint32_t a[4], b[4];
+    load_cell(a, shared + k * 2 * CELL_BYTES, p.a.across);
+    load_cell(b, shared + (k * 2 + 1) * CELL_BYTES, p.b.across);
+    mma<T>(sums, a, b[0], b[2]);
+    mma<T>(sums + 4, a, b[1], b[3]);
   }
+  // Neighbouring threads store neighbouring elements, whichever way the result runs.
+  const int outer = threadIdx.x / CELL, inner = threadIdx.x % CELL;
+  const int i = p.c_strides[2] == 1 ? inner : outer, j = p.c_strides[2] == 1 ? outer : inner;
+  const float total = sum_warps(sums, i * CELL + j);
+  if (p.sampled ? cell < 0 : n + j >= p.b.extent) return;
+  const int64_t corner =
+      p.sampled ? cell : head * p.c_strides[1] + m * p.c_strides[2] + n * p.c_strides[3];
+  p.c[z * p.c_strides[0] + corner + i * p.c_strides[2] + j * p.c_strides[3]] =
+      from_float<T>(total).bits;
 }
 
 // `t` is [Z, H, E, K].
@@ -183,15 +146,13 @@ Status product_small(const Product *product, const Call *call) {
                    product->numbers};
   p.a.across |= plan.transposed;
   p.heads = (uint32_t)b.shape[1];
-  p.a.extent = plan.row_cells * CELL;
-  p.squares_down = (uint32_t)ceil_div(p.a.extent, SIDE);
-  p.squares_across = (uint32_t)ceil_div(p.b.extent, SIDE);
+  p.row_cells = plan.row_cells, p.column_cells = (uint32_t)ceil_div(b.shape[2], CELL);
   p.depth = (int)b.shape[3];
   p.rows = (plan.transposed ? plan.column_cells : plan.row_cells) / cells;
   p.columns = (plan.transposed ? plan.row_cells : plan.column_cells) / cells;
   p.nnz = (int)packed.shape[1], p.block_shift = __builtin_ctz(plan.block);
   p.sampled = product->sampled;
-  const Grid grid = {c.shape[0] * p.heads * p.squares_down * p.squares_across, THREADS,
-                     (int)max64(ceil_div(p.depth, SIDE), WARPS) * 2 * SQUARE_BYTES};
+  const Grid grid = {c.shape[0] * p.heads * p.row_cells * p.column_cells, THREADS,
+                     (int)max64(ceil_div(p.depth, CELL), WARPS) * 2 * CELL_BYTES};
   return WITH_HALF_TYPE(c.dtype, launch<small_product<T>>(call, grid, p));
 }
