@@ -221,6 +221,7 @@ DEVICE void receive_round(const BlendParams &params, const Tile &tile, int consu
 #pragma unroll
       for (int i = 0; i < 16; i++)
         a[i / 4][i % 4] = multiply_pairs<T>(weights.a[i / 4][i % 4], factors[i % 2]);
+      load_weights<FORWARD>(params, rows, next, weights);
       if (stage < 0) stage = receive_piece<TMA>(consumer, posts);
       const uint32_t address = stage_address(params.ring, stage);
       if (tile.slice.width > PANEL) {
@@ -228,9 +229,8 @@ DEVICE void receive_round(const BlendParams &params, const Tile &tile, int consu
       } else {
         add_piece<T, 1>(rows.sums, a, address, params.ring.piece, last_key);
       }
-      if (next.piece != piece) release_stage(stage);
-      load_weights<FORWARD>(params, rows, next, weights);
     } while (next.piece == piece);
+    release_stage(stage);
   }
 }
 
@@ -281,6 +281,7 @@ DEVICE void consume_tile(const BlendParams &params, const Tile &tile, int consum
 template <typename T, bool FORWARD, bool TMA>
 static __global__ void __launch_bounds__(BLEND_THREADS)
     blend(const __grid_constant__ BlendParams params) {
+  if (!params.plan.queues[params.plan.chunk].has_sparse_rows) return;
   open_ring<TMA>();
   const int warp = __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0);  // known to be uniform
   Producer at = {};

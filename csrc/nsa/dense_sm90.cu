@@ -20,7 +20,7 @@ struct DenseParams {
   TensorMap q_map, maps[2];
   SelectParams p;
   int group, tokens;  // of a warpgroup
-  int tiles, limit;   // per KV head; the first position that is left to the sparse kernels
+  int tiles, limit;   // per KV head; for dense_positions
   bool vectors;
 };
 
@@ -46,7 +46,8 @@ DEVICE DenseTile find_tile(const DenseParams &params) {
   const Span q = sequence_span(&p.cu_q, found.sequence, p.q.shape[1]);
   const Span k = sequence_span(&p.cu_k, found.sequence, p.k.shape[1]);
   const int position = (int)(found.row + k.length - q.length);
-  const int tokens = min(min(size, (int)(q.length - found.row)), params.limit - position);
+  const int tokens = min(min(size, (int)(q.length - found.row)),
+                         dense_positions(params.limit, k.length) - position);
   return {line / heads,
           line % heads,
           (int)(q.start + found.row),
@@ -224,10 +225,11 @@ Status select_dense_sm90(const SelectParams *p, const Call *call, int limit) {
   DenseParams params = {{}, {}, *p, group_size(&p->q, &p->k)};
   params.tokens = 64 / params.group, params.limit = limit;
   params.vectors = outputs_are_vectors(p);
-  const int64_t rows = p->q.shape[1], size = WARPGROUPS * params.tokens;
+  const int64_t rows = p->q.shape[1], keys = p->k.shape[1], size = WARPGROUPS * params.tokens;
   params.tiles =
-      (int)(given(&p->cu_q) ? packed_tile_count(&p->cu_q, rows, size)
-                            : ceil_div(clamp64(limit + rows - p->k.shape[1], 0, rows), size));
+      (int)(given(&p->cu_q)
+                ? packed_tile_count(&p->cu_q, rows, size)
+                : ceil_div(clamp64(dense_positions(limit, keys) + rows - keys, 0, rows), size));
   const int q_box[4] = {1, params.tokens, params.group, PANEL}, key_box[4] = {1, KEYS, 1, PANEL};
   TRY(make_tensor_map(&params.q_map, &p->q, q_box, PANEL_ROW_BYTES));
   TRY(make_tensor_map(&params.maps[K_OPERAND], &p->k, key_box, PANEL_ROW_BYTES));

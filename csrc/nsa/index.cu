@@ -8,14 +8,19 @@
 
 constexpr int THREADS = 32 * INDEX_WARPS;
 
+DEVICE bool is_dense(const Plan &plan, int row, Place place) {
+  const SelectParams &p = plan.p;
+  if (plan.dense_limit == 0 || is_padding(&p.cu_q, row, p.q.shape[1])) return false;
+  const Span keys = sequence_span(&p.cu_k, place.sequence, p.k.shape[1]);
+  return place.position < dense_positions(plan.dense_limit, keys.length);
+}
+
 // The piece's number and first row, or -1.
 DEVICE int2 piece_of_pair(const Plan &plan, Window window, int pair) {
   const int token = divide(pair, plan.by_slots), slot = pair - token * plan.slots;
   const int row = window.first_token + token, halved = plan.p.block > MAX_PIECE;
   const Place place = query_place(&plan.p, row);
-  if (plan.dense_limit > 0 && place.position < plan.dense_limit &&
-      !is_padding(&plan.p.cu_q, row, plan.p.q.shape[1]))
-    return make_int2(-1, DENSE_ROW);
+  if (is_dense(plan, row, place)) return make_int2(-1, DENSE_ROW);
   const int start =
       slot_start(&plan.p, window.batch, row, window.head, slot >> halved, place.position);
   const int first = start + (slot & halved) * MAX_PIECE;
@@ -99,12 +104,15 @@ static __global__ void __launch_bounds__(THREADS) sort_pairs(const __grid_consta
   int *chosen = plan.chosen + (int64_t)blockIdx.x * plan.window_pairs;
   int *first_keys = plan.first_keys + (int64_t)blockIdx.x * plan.window_pairs;
   int *own_counters = counters + warp % plan.lists;
+  bool sparse = false;
   for (int pair = begin + lane; pair < end; pair += 32) {
     const int2 piece = piece_of_pair(plan, window, pair);
     chosen[pair] = piece.x, first_keys[pair] = piece.y;
+    sparse |= piece.y != DENSE_ROW;
     if (piece.x >= 0) atomicAdd(own_counters + (int64_t)piece.x * plan.lists, 1);
   }
-  __syncthreads();
+  if (!__syncthreads_or(sparse)) return;
+  if (threadIdx.x == 0) plan.queues[blockIdx.x / plan.chunk_windows].has_sparse_rows = 1;
   lay_out_lists(plan, counters);
   __syncthreads();
 

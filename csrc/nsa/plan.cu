@@ -167,7 +167,8 @@ Status select_fwd_cuda(SelectParams *p, const Call *call) {
   plan.p = *p;
   plan.dense_limit = dense_limit(p, call);
   if (plan.dense_limit > 0) TRY(ON_SM90(select_dense_sm90(p, call, plan.dense_limit)));
-  if (!given(&p->cu_q) && p->k.shape[1] <= plan.dense_limit) return OK;
+  if (!given(&p->cu_q) && dense_positions(plan.dense_limit, p->k.shape[1]) >= p->k.shape[1])
+    return OK;
   TRY(index_pairs(&plan, call, true, true));
   for (; plan.chunk < chunk_count(&plan); plan.chunk++) {
     TRY(call->path == PATH_SM90 ? ON_SM90(select_scores_sm90(&plan, call))

@@ -26,6 +26,12 @@ constexpr int FEWEST_DENSE_HEADS = 4;
 constexpr int MOST_DENSE_KEYS = 8192;
 constexpr int MOST_DENSE_SLOTS = 255;
 
+// The positions of a sequence that the dense kernel takes. A short remainder is not worth
+// gathering.
+HOST_DEVICE int dense_positions(int limit, int64_t keys) {
+  return keys <= min64(limit + limit / 2, MOST_DENSE_KEYS) ? (int)keys : limit;
+}
+
 // Some of one window's pairs with one piece.
 struct __align__(16) Item {
   int window;
@@ -36,6 +42,7 @@ struct __align__(16) Item {
 
 struct Queue {
   int items, taken;
+  int has_sparse_rows;  // that the dense kernel leaves
 };
 
 // What backward needs to know about a query head.
@@ -52,7 +59,7 @@ struct Plan {
   int box_heads;
 
   SelectParams p;
-  int dense_limit;  // forward leaves the positions under it to dense_sm90.cu, unless it is 0
+  int dense_limit;  // for dense_positions, or 0 if dense_sm90.cu does not run
   int group, slots, piece, piece_log2, pieces;
   Divisor by_group, by_slots;
   int window_tokens, window_pairs, windows_per_head, windows, chunk_windows;

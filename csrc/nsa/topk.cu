@@ -2,8 +2,8 @@
 //
 // A *unit* is a tile of one KV head's tokens. The sums of as many units as fit in a bounded scratch
 // are alive at a time. On tensor cores a tile has 64 tokens: a product takes one head of each and
-// 64 pooled keys, so the sum over heads stays in registers. fp32 and decoding have tiles of one
-// token.
+// 64 pooled keys, so the sum over heads stays in registers. fp32 and packed decoding have tiles of
+// one token.
 #include "cuda/launch.cuh"
 #include "cuda/reduce.cuh"
 #include "nsa/runs.cuh"
@@ -11,7 +11,7 @@
 
 constexpr int64_t SCRATCH_BYTES = 128 << 20;
 constexpr int TILE = 64, WARPS = TILE_THREADS / 32, BLOCKS_PER_MULTIPROCESSOR = 16;
-constexpr int FEWEST_ROWS_FOR_TILES = 8;  // per sequence
+constexpr int FEWEST_ROWS_FOR_TILES = 8;  // per packed sequence; fewer would waste the scratch
 
 struct Choice {
   TopkParams p;
@@ -184,7 +184,7 @@ static Status score_units(const Choice &choice, const Call *call) {
 
 Status topk_cuda(TopkParams *p, const Call *call) {
   const bool packed = given(&p->cu_q);
-  const int64_t rows = p->q.shape[1], sequences = packed ? sequence_count(&p->cu_q) : 1;
+  const int64_t rows = p->q.shape[1], sequences = packed ? sequence_count(&p->cu_q) : 0;
   const bool tiled = p->q.dtype != F32 && rows >= FEWEST_ROWS_FOR_TILES * sequences;
   if (tiled) {
     TRY(cuda_align_rows(call, &p->q));

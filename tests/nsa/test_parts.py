@@ -104,6 +104,14 @@ def test_packed_topk(device, deterministic, lengths, group, count, dtype):
     check_topk(q, pooled, k.shape[1], count, block_size=16, cu_seqlens=pair)
 
 
+def test_topk_for_packed_decoding(device, dtype):
+    q, k, _ = qkv(device, dtype, 300, rows=2, group=5, k=20)
+    pair = (offsets([1, 0, 1], device), offsets([170, 20, 110], device))
+    check_topk(
+        q, nsa.pool(k, block_size=16, cu_seqlens=pair[1]), 300, 5, block_size=16, cu_seqlens=pair
+    )
+
+
 def test_topk_of_a_short_sequence(device):
     q, k, _ = qkv(device, BF16, 100)
     expected = torch.full((1, 100, 1, 16), -1, dtype=torch.int32)

@@ -57,26 +57,30 @@ def test_slot_counts(device, slots, group):
 
 
 @pytest.mark.parametrize(
-    ("group", "sizes", "block_size"),
-    [(16, (128, 128), 64), (7, (60, 100), 64), (4, (64, 64), 128), (40, (16, 8), 64)],
+    ("group", "sizes", "block_size", "tokens", "rows"),
+    [(16, (128, 128), 64, 280, 110), (7, (60, 100), 64, 430, 160), (20, (16, 8), 128, 650, 230)],
     ids=str,
 )
-def test_rows_on_both_sides_of_the_dense_limit(device, group, sizes, block_size):
-    """With two slots, Hopper's forward turns from dense to gathering within these lengths."""
-    tokens = {16: 370, 7: 570, 4: 1770, 40: 260}[group]
-    q, k, v = qkv(device, BF16, tokens, rows=40, group=group, k=sizes[0], v=sizes[1])
-    check_select(q, k, v, any_indices(q, k, 2, block_size), block_size=block_size)
+def test_rows_on_both_sides_of_the_dense_limit(device, group, sizes, block_size, tokens, rows):
+    """With one slot, Hopper's forward turns from dense to gathering within the first 15 rows."""
+    q, k, v = qkv(device, BF16, tokens, rows=rows, group=group, k=sizes[0], v=sizes[1])
+    check_select(q, k, v, any_indices(q, k, 1, block_size), block_size=block_size)
 
 
 def test_packed_documents_among_nans(device):
-    q, k, v = qkv(device, BF16, 400, rows=170, group=8, k=16)
+    q, k, v = qkv(device, BF16, 500, rows=170, group=8, k=16)
     indices = any_indices(q, k[:, :200], 1, 64)
-    pair = (offsets([70, 0, 90], device), offsets([65, 10, 300], device))
+    pair = (offsets([70, 0, 90], device), offsets([65, 10, 410], device))
     function = partial(nsa.select, block_indices=indices, cu_seqlens=pair)
     check_select(q, k, v, indices, cu_seqlens=pair)
     expected = with_gradients(function, q, k, v)
-    q[:, 160:] = k[:, 65:75] = v[:, 65:75] = k[:, 375:] = v[:, 375:] = torch.nan
+    q[:, 160:] = k[:, 65:75] = v[:, 65:75] = k[:, 485:] = v[:, 485:] = torch.nan
     torch.testing.assert_close(with_gradients(function, q, k, v), expected)
+
+
+def test_packed_documents_that_are_all_dense(device, deterministic):
+    q, k, v = qkv(device, BF16, 100, group=4, k=16)
+    check_select(q, k, v, any_indices(q, k, 3, 64), cu_seqlens=offsets([70, 30], device))
 
 
 def test_many_blocks_of_64(device):
