@@ -11,9 +11,9 @@ DEVICE void backward_tile(const Problem &p, Shared<S> &shared, const Tile &tile,
   float out[2][S::WIDTH / 2] = {};
 
   for (bool last = false; !last; c->steps++) {
-    await(shared.rings[0], c->steps);
+    await(shared.step_ring, c->steps);
     const Step step = read_step(shared.steps[c->steps % S::STAGES]);
-    await(shared.rings[1], c->steps);
+    await(shared.second_ring, c->steps);
     last = step.flags & LAST_STEP;
     if (step.flags & FIRST_HALF_LIVE << c->warp / 4) {
       float s[S::COLUMNS / 2], dp[S::COLUMNS / 2];
@@ -45,8 +45,8 @@ DEVICE void backward_tile(const Problem &p, Shared<S> &shared, const Tile &tile,
       hold_registers(out[0]);
       if (KEYS_OWN) hold_registers(out[1]);
     }
-    release(shared.rings[0], c->steps);
-    release(shared.rings[1], c->steps);
+    release(shared.step_ring, c->steps);
+    release(shared.second_ring, c->steps);
   }
 
   float factors[2];

@@ -11,7 +11,7 @@ DEVICE void forward_tile(const Problem &p, Shared<S> &shared, const Tile &tile, 
   Operand<T, S::COLUMNS> weights;
   Softmax softmax = begin_softmax();
 
-  await(shared.rings[0], c->steps);
+  await(shared.step_ring, c->steps);
   wgmma_fence();
   start_products<T>(s, shared, *c, 0);
   wgmma_commit();
@@ -20,7 +20,7 @@ DEVICE void forward_tile(const Problem &p, Shared<S> &shared, const Tile &tile, 
   Visible visible = find_visible<FORWARD, S::COLUMNS>(p, at);
   wgmma_wait<0>();
   hold_registers(s);
-  release(shared.rings[0], c->steps);
+  release(shared.step_ring, c->steps);
   update_maximum<T>(p, at, visible, &softmax, s);
   exponentiate(&softmax, s);
   round_fragment(&weights, s);
@@ -28,26 +28,26 @@ DEVICE void forward_tile(const Problem &p, Shared<S> &shared, const Tile &tile, 
 
   while (!(step.flags & LAST_STEP)) {
     const unsigned previous = c->steps++;
-    await(shared.rings[0], c->steps);
+    await(shared.step_ring, c->steps);
     hold_registers(out);
     wgmma_fence();
     start_products<T>(s, shared, *c, 0);
     wgmma_commit();
-    await(shared.rings[1], previous);
+    await(shared.second_ring, previous);
     start_weighted<T>(out, weights, shared, previous, 1);
     wgmma_commit();
     step = read_step(shared.steps[c->steps % S::STAGES]);
     visible = find_visible<FORWARD, S::COLUMNS>(p, at);
     wgmma_wait<1>();
     hold_registers(s);
-    release(shared.rings[0], c->steps);
+    release(shared.step_ring, c->steps);
     update_maximum<T>(p, at, visible, &softmax, s);
     exponentiate(&softmax, s);
     hold_registers(s);
 
     wgmma_wait<0>();
     hold_registers(out);
-    release(shared.rings[1], previous);
+    release(shared.second_ring, previous);
     round_fragment(&weights, s);
     if (S::WIDTH < 128 ||
         __any_sync(ALL_LANES, softmax.rescale[0] != 1 || softmax.rescale[1] != 1)) {
@@ -55,7 +55,7 @@ DEVICE void forward_tile(const Problem &p, Shared<S> &shared, const Tile &tile, 
     }
   }
 
-  await(shared.rings[1], c->steps);
+  await(shared.second_ring, c->steps);
   hold_registers(out);
   wgmma_fence();
   start_weighted<T>(out, weights, shared, c->steps, 1);
@@ -64,7 +64,7 @@ DEVICE void forward_tile(const Problem &p, Shared<S> &shared, const Tile &tile, 
   finish_softmax(p, tile, c->warp, softmax, true, factors);
   wgmma_wait<0>();
   hold_registers(out);
-  release(shared.rings[1], c->steps++);
+  release(shared.second_ring, c->steps++);
   scale_rows(out, factors);
   store_output<T, FORWARD, S::WIDTH>(p, tile, c->warp, 1, 0, out,
                                      owned_rows(shared, *c, 0, c->warp));

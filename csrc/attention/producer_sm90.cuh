@@ -9,41 +9,48 @@
 #include "cuda/ptx/wgmma.cuh"
 
 // The barriers of a ring of buffers. Uses are numbered; use n has buffer n % SIZE.
-template <int SIZE>
+//
+// Where a buffer holds ordinary data (NOTES), not only TMA's, every lane that writes or reads it
+// arrives itself. One lane could speak for its warp, but racecheck would not follow that.
+template <int SIZE, bool NOTES>
 struct Ring {
   uint64_t full[SIZE], empty[SIZE];
 };
 
-template <int SIZE>
-DEVICE void init_ring(Ring<SIZE> &ring, int producer_arrivals, int consumer_warps) {
+constexpr int NOTE_WRITERS = 8;  // every fourth lane
+
+// With `copies`, each producer lane also arrives through mbarrier_arrive_after_copies.
+template <int SIZE, bool NOTES>
+DEVICE void init_ring(Ring<SIZE, NOTES> &ring, int consumers, bool copies = false) {
   for (int i = 0; i < SIZE; i++) {
-    mbarrier_init(shared_address(&ring.full[i]), producer_arrivals);
-    mbarrier_init(shared_address(&ring.empty[i]), consumer_warps);
+    mbarrier_init(shared_address(&ring.full[i]), 1 + NOTES * NOTE_WRITERS + copies * 32);
+    mbarrier_init(shared_address(&ring.empty[i]), NOTES ? consumers : consumers / 32);
   }
 }
 
 // Waits until the buffer is free, and returns the barrier that will announce it full.
-template <int SIZE>
-DEVICE uint32_t acquire(Ring<SIZE> &ring, unsigned use) {
+template <int SIZE, bool NOTES>
+DEVICE uint32_t acquire(Ring<SIZE, NOTES> &ring, unsigned use) {
   mbarrier_wait(shared_address(&ring.empty[use % SIZE]), ~(use / SIZE) & 1);
   return shared_address(&ring.full[use % SIZE]);
 }
 
 // Publishes what the warp has written, once `bytes` more have come by TMA.
-DEVICE void publish(uint32_t full, uint32_t bytes) {
+DEVICE void publish(uint32_t full, uint32_t bytes, bool notes = true) {
   __syncwarp();
   if (elect_one()) mbarrier_arrive_expect(full, bytes);
+  if (notes && lane_index() % 4 == 0) mbarrier_arrive(full);
 }
 
-template <int SIZE>
-DEVICE void await(Ring<SIZE> &ring, unsigned use) {
+template <int SIZE, bool NOTES>
+DEVICE void await(Ring<SIZE, NOTES> &ring, unsigned use) {
   mbarrier_wait(shared_address(&ring.full[use % SIZE]), use / SIZE & 1);
 }
 
-template <int SIZE>
-DEVICE void release(Ring<SIZE> &ring, unsigned use) {
+template <int SIZE, bool NOTES>
+DEVICE void release(Ring<SIZE, NOTES> &ring, unsigned use) {
   __syncwarp();
-  if (elect_one()) mbarrier_arrive(shared_address(&ring.empty[use % SIZE]));
+  if (NOTES || elect_one()) mbarrier_arrive(shared_address(&ring.empty[use % SIZE]));
 }
 
 // A Step on its way from the producer to the consumers.
@@ -118,12 +125,14 @@ DEVICE Origin origin_of(const Problem &p, const Tile &t, bool keys) {
 // Operands lie in shared memory as swizzled panels, each PANEL elements of every row.
 template <int ROWS, int PANEL, int PANELS>
 DEVICE void load_panels(uint32_t to, const TensorMap *map, uint32_t full, Origin origin, int row,
-                        int head, int column) {
+                        int head, int column, bool evict_first) {
   if (!elect_one()) return;
 #pragma unroll
   for (int panel = 0; panel < PANELS; panel++, to += ROWS * PANEL * 2, column += PANEL) {
     if (origin.packed) {
       tma_load_packed(to, map, full, origin.outer, origin.row + row, head, column);
+    } else if (evict_first) {
+      tma_load_evict_first(to, map, full, origin.outer, row, head, column);
     } else {
       tma_load(to, map, full, origin.outer, row, head, column);
     }
@@ -132,10 +141,11 @@ DEVICE void load_panels(uint32_t to, const TensorMap *map, uint32_t full, Origin
 
 template <Pass PASS, int ROWS, int PANEL, int PANELS>
 DEVICE void load_owned(const HopperParams &params, const Tile &t, int operand, int column,
-                       const char *to, uint32_t full) {
+                       const char *to, uint32_t full, bool evict_first = false) {
   const Problem &p = params.problem;
   load_panels<ROWS, PANEL, PANELS>(shared_address(to), &params.owned[operand], full,
-                                   origin_of(p, t, KEYS_OWN), t.row, own_head<PASS>(p, t), column);
+                                   origin_of(p, t, KEYS_OWN), t.row, own_head<PASS>(p, t), column,
+                                   evict_first);
 }
 
 template <Pass PASS, int COLUMNS, int PANEL, int PANELS>
@@ -148,7 +158,7 @@ DEVICE void load_streamed(const HopperParams &params, const Tile &t, const Step 
   for (unsigned row = 0; row < COLUMNS; row += p.granule) {
     load_panels<COLUMNS, PANEL, PANELS>(shared_address(to) + row * PANEL * 2,
                                         &params.streamed[operand], full, origin,
-                                        cell_start(step, row / CELL), head, column);
+                                        cell_start(step, row / CELL), head, column, false);
   }
 }
 

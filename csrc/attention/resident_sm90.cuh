@@ -31,8 +31,9 @@ struct Shared {
   float statistics[S::STAGES][S::PASS == KEY_GRADIENT ? 2 * S::COLUMNS : 2];
   SharedStep steps[S::STAGES];
   Tile tiles[S::OWNERS];
-  Ring<S::OWNERS> tile_ring;
-  Ring<S::STAGES> rings[2];  // one for each streamed operand; the first also covers the step
+  Ring<S::OWNERS, true> tile_ring;
+  Ring<S::STAGES, true> step_ring;     // the step and the first streamed operand
+  Ring<S::STAGES, false> second_ring;  // the second
 };
 
 template <typename S>
@@ -59,9 +60,10 @@ DEVICE void produce(const HopperParams &params, Shared<S> &shared) {
       const unsigned stage = steps % S::STAGES;
 #pragma unroll
       for (int operand = 0; operand < 2; operand++) {
-        const uint32_t full = acquire(shared.rings[operand], steps);
+        const uint32_t full =
+            operand == 0 ? acquire(shared.step_ring, steps) : acquire(shared.second_ring, steps);
         if (operand == 0) write_step(&shared.steps[stage], step);
-        publish(full, sizeof shared.streamed[0][0]);
+        publish(full, sizeof shared.streamed[0][0], operand == 0);
         load_streamed<PASS, S::COLUMNS, S::PANEL, S::PANELS>(params, tile, step, operand, 0,
                                                              shared.streamed[stage][operand], full);
         if (KEYS_OWN && operand == 0) {
@@ -85,9 +87,9 @@ template <typename S, typename Consume>
 DEVICE void run_pipeline(const HopperParams &params, Consume consume) {
   Shared<S> &shared = *(Shared<S> *)dynamic_shared();
   if (threadIdx.x == 0) {
-    init_ring(shared.tile_ring, 1, S::ROWS / 16);
-    init_ring(shared.rings[0], S::PASS == KEY_GRADIENT ? 33 : 1, S::ROWS / 16);
-    init_ring(shared.rings[1], 1, S::ROWS / 16);
+    init_ring(shared.tile_ring, 2 * S::ROWS);
+    init_ring(shared.step_ring, 2 * S::ROWS, S::PASS == KEY_GRADIENT);
+    init_ring(shared.second_ring, 2 * S::ROWS);
     fence_mbarrier_init();
     for (int i = 0; i < S::OWNED_OPERANDS; i++) prefetch_tensor_map(&params.owned[i]);
     for (int i = 0; i < 2; i++) prefetch_tensor_map(&params.streamed[i]);

@@ -19,14 +19,25 @@ struct Shared {
   float statistics[SLOTS][2 * COLUMNS];
   SharedStep steps[SLOTS];
   Tile tiles[2];
-  Ring<2> tile_ring;
-  Ring<SLOTS> ring;
+  Ring<2, true> tile_ring;
+  Ring<SLOTS, true> ring;
 };
 
 // A step's part of the stash: its weights and, in FORWARD, the softmax's rescaling factors.
 constexpr int WEIGHT_VECTORS = COLUMNS / 16;
 template <Pass PASS>
 constexpr int STEP_VECTORS = KEYS_OWN ? 2 * WEIGHT_VECTORS : WEIGHT_VECTORS + (PASS == FORWARD);
+
+// Several steps of stash, and the backward's two owned operands, do not fit in L2 beside the
+// streamed side, which other blocks share. So they are marked to be evicted first.
+template <Pass PASS>
+DEVICE bool outgrows_cache(const Problem &p) {
+  return p.stash_vectors > STEP_VECTORS<PASS>;
+}
+
+DEVICE uint4 load_stash(const uint4 *from, bool streaming) {
+  return streaming ? __ldcs(from) : __ldcg(from);
+}
 
 HOST_DEVICE int operand_width(const Problem &p, int operand) {
   return (int)side_operand(p, true, operand)->shape[3];
@@ -68,7 +79,8 @@ DEVICE void load_scores(const HopperParams &params, Shared &shared, const Tile &
       if (KEYS_OWN) mbarrier_arrive_after_copies(full);
       publish(full, 2 * PANEL_BYTES);
       char(*slot)[PANEL_BYTES] = shared.slots[counts->slots % SLOTS];
-      load_owned<PASS, ROWS, PANEL, 1>(params, tile, operand, panel * PANEL, slot[0], full);
+      load_owned<PASS, ROWS, PANEL, 1>(params, tile, operand, panel * PANEL, slot[0], full,
+                                       PASS != FORWARD);
       load_streamed<PASS, COLUMNS, PANEL, 1>(params, tile, step, operand, panel * PANEL, slot[1],
                                              full);
     }
@@ -147,9 +159,12 @@ DEVICE void multiply_panels(float (&x)[COLUMNS / 2], Shared &shared, int warp, i
 }
 
 template <typename T>
-DEVICE void stash_weights(uint4 *to, const float *x) {
+DEVICE void stash_weights(uint4 *to, const float *x, bool streaming) {
 #pragma unroll
-  for (int i = 0; i < WEIGHT_VECTORS; i++) __stcg(to + i * CONSUMERS, pack_vector<T>(x + 8 * i));
+  for (int i = 0; i < WEIGHT_VECTORS; i++) {
+    const uint4 vector = pack_vector<T>(x + 8 * i);
+    streaming ? __stcs(to + i * CONSUMERS, vector) : __stcg(to + i * CONSUMERS, vector);
+  }
 }
 
 // The first sweep's work on one step. Returns the step's flags.
@@ -170,7 +185,7 @@ DEVICE int weigh_step(const Problem &p, Shared &shared, const Tile &tile, int wa
     release(shared.ring, counts->slots - 1);
     update_maximum<T>(p, at, visible, softmax, s);
     exponentiate(softmax, s);
-    stash_weights<T>(stash, s);
+    stash_weights<T>(stash, s, outgrows_cache<PASS>(p));
     const float *factors = softmax->rescale;
     __stcg(stash + WEIGHT_VECTORS * CONSUMERS,
            make_uint4(__float_as_uint(factors[0]), __float_as_uint(factors[1]), 0, 0));
@@ -178,8 +193,8 @@ DEVICE int weigh_step(const Problem &p, Shared &shared, const Tile &tile, int wa
     begin_gradient<PASS>(p, at, visible, *stats, s);
     finish_gradient<T, PASS>(p, at, visible, stats, s, dp);
     release(shared.ring, counts->slots - 1);
-    stash_weights<T>(stash, dp);
-    if (KEYS_OWN) stash_weights<T>(stash + WEIGHT_VECTORS * CONSUMERS, s);
+    stash_weights<T>(stash, dp, outgrows_cache<PASS>(p));
+    if (KEYS_OWN) stash_weights<T>(stash + WEIGHT_VECTORS * CONSUMERS, s, outgrows_cache<PASS>(p));
   }
   return step.flags;
 }
@@ -187,11 +202,11 @@ DEVICE int weigh_step(const Problem &p, Shared &shared, const Tile &tile, int wa
 // out += the stashed weights times one or two halves of a slice of a streamed operand.
 template <typename T, Pass PASS>
 DEVICE void replay_batch(float (&out)[2][HALF / 2], Shared &shared, const uint4 *stash, int steps,
-                         bool both_halves, Counts *counts) {
+                         bool both_halves, Counts *counts, bool streaming) {
   constexpr int VECTORS = WEIGHT_VECTORS + (PASS == FORWARD);
   uint4 ahead[VECTORS];
 #pragma unroll
-  for (int i = 0; i < VECTORS; i++) ahead[i] = __ldcg(stash + i * CONSUMERS);
+  for (int i = 0; i < VECTORS; i++) ahead[i] = load_stash(stash + i * CONSUMERS, streaming);
 #pragma unroll 1
   for (int n = 1; n <= steps; n++) {
     Operand<T, COLUMNS> weights;
@@ -204,7 +219,7 @@ DEVICE void replay_batch(float (&out)[2][HALF / 2], Shared &shared, const uint4 
     }
     if (n < steps) stash += STEP_VECTORS<PASS> * CONSUMERS;
 #pragma unroll
-    for (int i = 0; i < VECTORS; i++) ahead[i] = __ldcg(stash + i * CONSUMERS);
+    for (int i = 0; i < VECTORS; i++) ahead[i] = load_stash(stash + i * CONSUMERS, streaming);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       if (half == 1 && !both_halves) break;
@@ -262,7 +277,7 @@ DEVICE void consume_tile(const HopperParams &params, Shared &shared, const Tile 
       }
       replay_batch<T, PASS>(out, shared,
                             stash + (KEYS_OWN ? output * WEIGHT_VECTORS * CONSUMERS : 0), steps,
-                            first + HALF < width, counts);
+                            first + HALF < width, counts, outgrows_cache<PASS>(p));
 #pragma unroll
       for (int i = 0; !last_batch && i < PARKED_VECTORS; i++) {
         __stcg(parked + i * CONSUMERS, pack_vector<float>(&out[i / 16][i % 16 * 4]));
@@ -284,8 +299,8 @@ static __global__ void __launch_bounds__(THREADS, 1)
     attention_wide(const __grid_constant__ HopperParams params) {
   Shared &shared = *(Shared *)dynamic_shared();
   if (threadIdx.x == 0) {
-    init_ring(shared.tile_ring, 1, CONSUMERS / 32);
-    init_ring(shared.ring, KEYS_OWN ? 33 : 1, CONSUMERS / 32);
+    init_ring(shared.tile_ring, CONSUMERS);
+    init_ring(shared.ring, CONSUMERS, KEYS_OWN);
     fence_mbarrier_init();
   }
   __syncthreads();

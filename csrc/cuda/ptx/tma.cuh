@@ -18,6 +18,17 @@ DEVICE void tma_load(uint32_t to, const TensorMap *map, uint32_t barrier, int i,
       : "memory");
 }
 
+// The same for data that L2 should drop before any other.
+DEVICE void tma_load_evict_first(uint32_t to, const TensorMap *map, uint32_t barrier, int i, int j,
+                                 int k, int l) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], policy;}" ::"r"(to),
+      "l"(map), "r"(barrier), "r"(l), "r"(k), "r"(j), "r"(i)
+      : "memory");
+}
+
 // For a map from make_packed_tensor_map.
 DEVICE void tma_load_packed(uint32_t to, const TensorMap *map, uint32_t barrier, int i, int j,
                             int k, int l) {

@@ -13,6 +13,8 @@ DEVICE void tma_load(uint32_t to, const TensorMap *map, uint32_t barrier, int i,
   emulator::tma_load(to, map, barrier, at);
 }
 
+constexpr auto tma_load_evict_first = tma_load;
+
 DEVICE void tma_load_packed(uint32_t to, const TensorMap *map, uint32_t barrier, int i, int j,
                             int k, int l) {
   const int at[5] = {l, k, j, i, PACKED_ROWS};
