@@ -23,6 +23,9 @@ HOST_TESTS = -k 'not (sm80 or sm90 or compile or opcheck)' -m 'not gpu and not l
 
 .PHONY: build bench test test-emulated test-asan test-bounds test-memcheck lint clean
 
+# Idle OpenMP threads would otherwise spin on the cores of the other pytest workers.
+test test-emulated test-asan test-bounds: export OMP_WAIT_POLICY ?= passive
+
 build: $(SETUP)
 	$(PYTHON) -m tools.extension
 
