@@ -55,7 +55,7 @@ def test_choice_of_nvcc(tmp_path, monkeypatch):
 
 
 def test_old_toolkit_is_refused(tmp_path):
-    with pytest.raises(RuntimeError, match="CUDA 12 or newer"):
+    with pytest.raises(RuntimeError, match=r"needs CUDA 12.* or newer"):
         toolchain.Cuda(nvcc_of_release(tmp_path, "11.8"))
 
 
