@@ -156,7 +156,7 @@ def test_bad_pooling(device):
         ({"lse": torch.zeros(1, 2, 8)}, "lse must have shape"),
         ({"dout": zeros(1, 8, 2, 8)}, "dout must have the shape"),
         ({"dlse": torch.zeros(1, 8, 1)}, "dlse must have the shape"),
-        ({"dq": zeros(1, 2, 8, 16).transpose(1, 2)}, "dq must be contiguous"),
+        ({"dq": zeros(1, 8, 2, 32)[..., ::2]}, "dq must have contiguous rows"),
         ({"dk": zeros(1, 7, 2, 16)}, "dk must have the shape"),
         ({"dv": zeros(1, 8, 2, 16).float()}, "dv must have the dtype"),
         ({"dmask": torch.zeros(8, 8)}, "dmask needs an additive mask"),
