@@ -120,14 +120,6 @@ void bulk_load(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier) 
   });
 }
 
-void bulk_store(void *to, uint32_t from, uint32_t bytes, bool add) {
-  check_global(to, bytes);
-  defer(STORES, [=, source = shared_pointer(from, bytes, 16)] {
-    if (!add) memcpy(to, source, bytes);
-    for (uint32_t i = 0; add && i < bytes / 4; i++) ((float *)to)[i] += ((const float *)source)[i];
-  });
-}
-
 }  // namespace emulator
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, int rank, void *data,

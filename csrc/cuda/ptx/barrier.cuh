@@ -1,16 +1,7 @@
-// Named barriers, and Hopper's mbarriers and clusters. An mbarrier is 8 bytes of shared memory.
+// Hopper's mbarriers and clusters. An mbarrier is 8 bytes of shared memory.
 #pragma once
 
 #include "cuda/types.cuh"
-
-// Barrier 0 belongs to __syncthreads. `threads` counts those that sync and those that arrive.
-DEVICE void named_barrier_sync(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-DEVICE void named_barrier_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
 
 DEVICE void mbarrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -71,12 +62,4 @@ DEVICE void cluster_sync() {
 DEVICE uint32_t cluster_address(uint32_t address, uint32_t rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
-}
-
-DEVICE void mbarrier_arrive_cluster(uint32_t remote_barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote_barrier) : "memory");
-}
-
-DEVICE void store_cluster(uint32_t remote_address, float x) {
-  asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(remote_address), "f"(x) : "memory");
 }

@@ -43,9 +43,3 @@ DEVICE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-
-// Relative error 2^-11: too coarse for fp32 results, and for anything that is then exponentiated.
-DEVICE float coarse_tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}

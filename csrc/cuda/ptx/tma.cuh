@@ -39,16 +39,6 @@ DEVICE void tma_load_packed(uint32_t to, const TensorMap *map, uint32_t barrier,
       : "memory");
 }
 
-// Delivers to the same address and barrier in each block of the cluster whose bit is in `ranks`.
-DEVICE void tma_load_multicast(uint32_t to, const TensorMap *map, uint32_t barrier, int i, int j,
-                               int k, int l, uint16_t ranks) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to),
-      "l"(map), "r"(barrier), "r"(l), "r"(k), "r"(j), "r"(i), "h"(ranks)
-      : "memory");
-}
-
 DEVICE void tma_store(const TensorMap *map, uint32_t from, int i, int j, int k, int l) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(
@@ -63,19 +53,6 @@ DEVICE void bulk_load(uint32_t to, const void *from, uint32_t bytes, uint32_t ba
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(to),
       "l"(from), "r"(bytes), "r"(barrier)
-      : "memory");
-}
-
-DEVICE void bulk_store(void *to, uint32_t from, uint32_t bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
-               "r"(bytes)
-               : "memory");
-}
-
-DEVICE void bulk_add(float *to, uint32_t from, uint32_t bytes) {
-  asm volatile(
-      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
-      "r"(from), "r"(bytes)
       : "memory");
 }
 

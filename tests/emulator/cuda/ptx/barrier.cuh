@@ -7,8 +7,6 @@ using emulator::mbarrier_arrive_after_copies;
 using emulator::mbarrier_init;
 using emulator::mbarrier_wait;
 
-DEVICE void named_barrier_sync(int id, int threads) { emulator::barrier(id, threads, true); }
-DEVICE void named_barrier_arrive(int id, int threads) { emulator::barrier(id, threads, false); }
 DEVICE void fence_mbarrier_init() {}
 DEVICE void fence_async_proxy() {}
 DEVICE void mbarrier_arrive(uint32_t barrier) { emulator::mbarrier_arrive(barrier, 0); }
@@ -20,8 +18,4 @@ DEVICE uint32_t cluster_rank() { return emulator::position.rank; }
 DEVICE void cluster_sync() { emulator::cluster_barrier(); }
 DEVICE uint32_t cluster_address(uint32_t address, uint32_t rank) {
   return address | (rank + 1) << 24;
-}
-DEVICE void mbarrier_arrive_cluster(uint32_t remote_barrier) { mbarrier_arrive(remote_barrier); }
-DEVICE void store_cluster(uint32_t remote_address, float x) {
-  *(float *)emulator::shared_pointer(remote_address, 4, 4) = x;
 }

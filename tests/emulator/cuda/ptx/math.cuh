@@ -19,4 +19,3 @@ DEVICE float flushed(float x) { return fabsf(x) < 0x1p-126F ? copysignf(0, x) : 
 DEVICE float fast_exp2(float x) { return flushed(exp2f(x)); }
 DEVICE float fast_log2(float x) { return log2f(flushed(x)); }
 DEVICE float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
-DEVICE float coarse_tanh(float x) { return bits_float((float_bits(tanhf(x)) + 0x400) & ~0x7ffU); }

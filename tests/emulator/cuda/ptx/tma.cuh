@@ -21,25 +21,11 @@ DEVICE void tma_load_packed(uint32_t to, const TensorMap *map, uint32_t barrier,
   emulator::tma_load(to, map, barrier, at);
 }
 
-DEVICE void tma_load_multicast(uint32_t to, const TensorMap *map, uint32_t barrier, int i, int j,
-                               int k, int l, uint16_t ranks) {
-  for (uint32_t rank = 0; rank < 16; rank++) {
-    const uint32_t owner = (rank + 1) << 24;
-    if (ranks >> rank & 1) tma_load(to | owner, map, barrier | owner, i, j, k, l);
-  }
-}
-
 DEVICE void tma_store(const TensorMap *map, uint32_t from, int i, int j, int k, int l) {
   const int at[5] = {l, k, j, i};
   emulator::tma_store(map, from, at);
 }
 
-DEVICE void bulk_store(void *to, uint32_t from, uint32_t bytes) {
-  emulator::bulk_store(to, from, bytes, false);
-}
-DEVICE void bulk_add(float *to, uint32_t from, uint32_t bytes) {
-  emulator::bulk_store(to, from, bytes, true);
-}
 DEVICE void bulk_commit() { emulator::commit(emulator::STORES); }
 
 template <int PENDING>
