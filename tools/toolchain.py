@@ -107,9 +107,9 @@ class Cuda:
             a.name == HOPPER for a in self.architectures
         )
         release = re.search(r"release (\d+)\.(\d+)", self._ask("--version"))
-        if not release or int(release[1]) < 12:
+        if not release or (int(release[1]), int(release[2])) < (12, 1):
             raise RuntimeError(
-                f"thinops needs CUDA 12 or newer, and {nvcc} is older. Set CUDA_HOME to a newer "
+                f"thinops needs CUDA 12.1 or newer, and {nvcc} is older. Set CUDA_HOME to a newer "
                 "toolkit, or THINOPS_NO_CUDA=1 to build the CPU kernels alone"
             )
         self.version = (int(release[1]), int(release[2]))
