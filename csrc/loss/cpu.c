@@ -48,13 +48,14 @@ static void transform(const Formula *f, float *z, int64_t count) {
 }
 
 VECTORISED static void sum_exponentials(const float *z, int64_t count, RowStatistics *s) {
-  float max = s->max, sum = 0;
+  float max = s->max;
+  double sum = 0;  // in fp32 the error would depend on the width of the compiler's vectors
 #pragma omp simd reduction(max : max)
   for (int64_t i = 0; i < count; i++) max = z[i] > max ? z[i] : max;
 #pragma omp simd reduction(+ : sum)
   for (int64_t i = 0; i < count; i++) sum += vector_exp(z[i] - max);
   s->max = max;
-  s->sum = sum;
+  s->sum = (float)sum;
 }
 
 static RowStatistics scan_piece(const Loss *p, Piece at, int target, float *buffer) {
