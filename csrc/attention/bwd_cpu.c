@@ -27,11 +27,11 @@ typedef struct {
 typedef struct {
   float *q, *k, *dout, *v;  // k and v hold columns
   float *k_rows, *dq_or_dk, *o_or_dv;
-  float *weights, *dscores, *bias, *dmask;
+  float *weights, *dscores, *bias;
 } Buffers;
 
 static int64_t buffer_floats(const AttentionParams *p) {
-  return TILE * (4 * row_pitch(&p->q) + 3 * row_pitch(&p->v) + 4 * TILE);
+  return TILE * (4 * row_pitch(&p->q) + 3 * row_pitch(&p->v) + 3 * TILE);
 }
 
 static Buffers divide_buffer(const AttentionParams *p, float *buffer) {
@@ -41,7 +41,7 @@ static Buffers divide_buffer(const AttentionParams *p, float *buffer) {
   b.k_rows = take(&buffer, like_q), b.dq_or_dk = take(&buffer, like_q);
   b.dout = take(&buffer, like_v), b.v = take(&buffer, like_v), b.o_or_dv = take(&buffer, like_v);
   b.weights = take(&buffer, TILE_AREA), b.dscores = take(&buffer, TILE_AREA);
-  b.bias = take(&buffer, TILE_AREA), b.dmask = take(&buffer, TILE_AREA);
+  b.bias = take(&buffer, TILE_AREA);
   return b;
 }
 
@@ -205,7 +205,9 @@ static void find_dmask(const Backward *job, int64_t item, const Buffers *b) {
     copies[d] = shape[d] == 1 ? tiles_along(scores, d) : 1;
     count *= copies[d];
   }
-  fill_floats(b->dmask, TILE_AREA, 0);
+  // One entry may collect every score's gradient, which is too long a sum for fp32.
+  double sums[TILE_AREA] = {0};
+  const int64_t row_step = shape[2] == 1 ? 0 : TILE, key_step = shape[3] != 1;
   for (int64_t copy = 0; copy < count; copy++) {
     int64_t at[4], rest = copy;
     for (int d = 3; d >= 0; rest /= copies[d--]) at[d] = own[d] + rest % copies[d];
@@ -214,13 +216,17 @@ static void find_dmask(const Backward *job, int64_t item, const Buffers *b) {
                        tile_from(at[3] * TILE, s.k_length)};
     if (!find_weights(job, &tile, b)) continue;
     find_dlogits(job, &tile, b);
-    add_scaled(b->dmask, 1, b->dscores, range_length(tile.rows) * TILE);
+    for (int64_t i = 0; i < range_length(tile.rows); i++) {
+      for (int64_t j = 0; j < range_length(tile.keys); j++) {
+        sums[i * row_step + j * key_step] += b->dscores[i * TILE + j];
+      }
+    }
   }
   float *to = (float *)p->dmask.data + offset_of(&p->dmask, own[0], own[1], own[2] * TILE) +
               own[3] * TILE * stride[3];
-  for (int64_t i = 0; i < min64(TILE, scores[2] - own[2] * TILE); i++) {
-    for (int64_t j = 0; j < min64(TILE, scores[3] - own[3] * TILE); j++) {
-      to[i * stride[2] + j * stride[3]] += b->dmask[i * TILE + j];
+  for (int64_t i = 0; i < min64(TILE, shape[2] - own[2] * TILE); i++) {
+    for (int64_t j = 0; j < min64(TILE, shape[3] - own[3] * TILE); j++) {
+      to[i * stride[2] + j * stride[3]] = (float)sums[i * TILE + j];
     }
   }
 }
@@ -257,7 +263,6 @@ Status attention_bwd_cpu(const AttentionParams *p) {
     fill_tensor(&p->dk, 0);
     fill_tensor(&p->dv, 0);
   }
-  fill_tensor(&p->dmask, 0);
   const int64_t rows = p->q.shape[0] * p->q.shape[1] * p->q.shape[2];
   const Backward job = {p, malloc((size_t)rows * sizeof(RowTerms))};
   if (!job.terms) return fail(NO_MEMORY, "no memory for attention's row terms");

@@ -1,7 +1,8 @@
 // The gradient of an additive mask: that of the logits, summed over the broadcast dimensions.
 //
 // A block owns 128 x 64 entries of the mask and visits, in a fixed order, every tile of scores that
-// they reach. It runs after QUERY_GRADIENT, which leaves Problem.correction.
+// they reach. One entry may collect every score's gradient, so the sums are doubles. It runs after
+// QUERY_GRADIENT, which leaves Problem.correction.
 #include "attention/chunks_sm80.cuh"
 #include "cuda/launch.cuh"
 
@@ -38,7 +39,7 @@ DEVICE void multiply(const Problem &p, Place at, int operand, Shared *shared,
 
 template <typename T>
 DEVICE void add_tile(const Problem &p, const int *where, Shared *shared,
-                     float (&sums)[COLUMNS / 2]) {
+                     double (&sums)[COLUMNS / 2]) {
   const Tile tile = {attention_sequence(&p.a, where[0]), where[0], where[1], where[2] * ROWS};
   const int start = min(where[3] * COLUMNS + lane_index() / 4 * CELL % COLUMNS, tile.s.k_length);
   const int warps = pattern_warps<PASS, ROWS>(p, tile, tile.head, min(start, tile.s.k_length - 1));
@@ -71,7 +72,7 @@ static __global__ void __launch_bounds__(THREADS)
   Shared *shared = (Shared *)dynamic_shared();
   int corner[4] = {};
   add_digits(corner, blockIdx.x, params.counts);
-  float sums[COLUMNS / 2] = {};
+  double sums[COLUMNS / 2] = {};
   const int64_t *repeats = params.repeats;
   for (int64_t n = 0; n < repeats[0] * repeats[1] * repeats[2] * repeats[3]; n++) {
     int where[4] = {corner[0], corner[1], corner[2], corner[3]};
@@ -81,7 +82,7 @@ static __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int i = 0; i < COLUMNS / 2; i++) {
     shared->sums[threadIdx.x / 32 * 16 + lane_index() / 4 + 8 * fragment_half(i)]
-                [fragment_column(i)] = sums[i];
+                [fragment_column(i)] = (float)sums[i];
   }
   __syncthreads();
 
@@ -90,11 +91,12 @@ static __global__ void __launch_bounds__(THREADS)
   for (int i = threadIdx.x; i < ROWS * COLUMNS; i += THREADS) {
     const int query = corner[2] * ROWS + i / COLUMNS, key = corner[3] * COLUMNS + i % COLUMNS;
     if (query >= out->shape[2] || key >= out->shape[3]) continue;
-    float sum = 0;
+    double sum = 0;
     for (int r = 0; r < rows; r++) {
       for (int c = 0; c < columns; c++) sum += shared->sums[i / COLUMNS + r][i % COLUMNS + c];
     }
-    ((float *)out->data)[offset_of(out, corner[0], corner[1], query) + key * out->stride[3]] = sum;
+    ((float *)out->data)[offset_of(out, corner[0], corner[1], query) + key * out->stride[3]] =
+        (float)sum;
   }
 }
 

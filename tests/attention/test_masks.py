@@ -94,6 +94,21 @@ def test_masks_of_fewer_dimensions(device, shape):
     check(*inputs, learned_mask=torch.randn(shape).to(device), return_lse=True)
 
 
+@pytest.mark.parametrize(
+    ("batch", "rows", "shape"),
+    [(3, 120, ()), (3, 120, (120, 1)), (3, 120, (50,)), (150, 1, (50,))],
+    ids=str,
+)
+def test_a_broadcast_masks_gradient_is_summed_accurately(device, batch, rows, shape):
+    """Equal weights round the same way again and again in a running sum."""
+    q, k, v = qkv(device, torch.float32, rows, 50, size=8, heads=1, batch=batch)
+    mask = torch.zeros(shape, device=device, requires_grad=True)
+    _, lse = thinops.attention(0 * q, k, v, mask=mask, return_lse=True)
+    (dmask,) = torch.autograd.grad(lse.sum(), mask)
+    expected = torch.full_like(mask, lse.numel() / mask.numel())
+    torch.testing.assert_close(dmask, expected, rtol=8 * torch.finfo(torch.float32).eps, atol=0)
+
+
 @pytest.mark.parametrize("size", HEAD_SIZES)
 def test_masks_gradient_is_zero_where_keys_are_hidden(device, dtype, deterministic, size):
     bias = torch.randn(200, 270).to(device, dtype)
