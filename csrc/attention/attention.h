@@ -44,6 +44,7 @@ typedef struct {
   Tensor dout, dlse;
   Tensor dq, dk, dv;
   Tensor dmask;  // fp32 in the mask's shape, summed over its broadcast dimensions
+  bool deterministic;
 } AttentionParams;
 
 // attention.c: the checks and the choice of kernel. Every element of each output is written.

@@ -15,6 +15,7 @@ typedef AttentionParams P;
 
 ENTRY_POINT(attention_fwd, P, INPUTS, FIELD(P, o), OPTIONAL(P, lse))
 ENTRY_POINT(attention_bwd, P, INPUTS, FIELD(P, o), FIELD(P, lse), FIELD(P, dout), OPTIONAL(P, dlse),
-            OPTIONAL(P, dq), OPTIONAL(P, dk), OPTIONAL(P, dv), OPTIONAL(P, dmask))
+            FIELD(P, deterministic), OPTIONAL(P, dq), OPTIONAL(P, dk), OPTIONAL(P, dv),
+            OPTIONAL(P, dmask))
 
 PyMethodDef attention_methods[] = {METHOD(attention_fwd), METHOD(attention_bwd), {0}};

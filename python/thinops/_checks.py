@@ -1,13 +1,45 @@
 """The checks that must come before outputs are allocated. The C code makes all the others."""
 
+from numbers import Integral
+
 import torch
+from torch import Tensor
+
+Offsets = Tensor | tuple[Tensor, Tensor]
 
 
 def check_tensor(name: str, x: object, *axes: str) -> None:
     """`x` is a dense tensor and, if `axes` are named, has one dimension for each."""
-    if not isinstance(x, torch.Tensor):
+    if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
     if x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
     if axes and x.ndim != len(axes):
         raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {tuple(x.shape)}")
+
+
+def check_count(name: str, x: object, least: int = 0) -> None:
+    if isinstance(x, bool) or not isinstance(x, (Integral, torch.SymInt)):
+        raise TypeError(f"{name} must be an integer, got {type(x).__name__}")
+    if x < least:
+        raise ValueError(f"{name} must be at least {least}, got {x}")
+
+
+def check_constant(name: str, x: object) -> None:
+    """Refuses a tensor whose gradient would be lost in silence."""
+    if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError(
+            f"{name} gets no gradient, but requires one; pass {name}.detach()"
+        )
+
+
+def offset_pair(cu_seqlens: Offsets | None) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """The offsets of the queries and of the keys."""
+    if cu_seqlens is None:
+        return None, None
+    pair = cu_seqlens if isinstance(cu_seqlens, tuple | list) else (cu_seqlens, cu_seqlens)
+    if len(pair) != 2:
+        raise ValueError(f"cu_seqlens must be a tensor or a pair of them, got {len(pair)} items")
+    for offsets in pair:
+        check_tensor("cu_seqlens", offsets, "N + 1")
+    return pair

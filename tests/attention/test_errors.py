@@ -51,7 +51,7 @@ BAD_CALLS = [
     ({"scale": NAN}, ValueError, "scale must be finite"),
     ({"scale": 1e39}, ValueError, "scale must be finite"),
     ({"scale": "1"}, TypeError, "scale must be a number"),
-    ({"scale": torch.ones((), requires_grad=True)}, NotImplementedError, "gradient for scale"),
+    ({"scale": torch.ones((), requires_grad=True)}, NotImplementedError, "scale gets no gradient"),
     ({"softcap": -1.0}, ValueError, "softcap must be positive"),
     ({"softcap": INF}, ValueError, "softcap must be positive and finite"),
     ({"dropout_p": 1.0}, ValueError, "dropout_p must be"),
@@ -176,7 +176,8 @@ def test_the_binding_checks_what_python_passes(changes, message):
         **dict.fromkeys(["mask", "pattern", "slopes", "cu_q", "cu_k", "cu_tokens", "seed"]),
         **{"block": 0, "left": -1, "right": -1, "scale": 1, "softcap": 0, "dropout_p": 0},
         **{"pool": 1, "tokens": 0, "o": x, "lse": torch.zeros(1, 8, 2), "dout": x},
-        **dict.fromkeys(["dlse", "dq", "dk", "dv", "dmask"]),
+        **{"dlse": None, "deterministic": False},
+        **dict.fromkeys(["dq", "dk", "dv", "dmask"]),
     }
     with pytest.raises((TypeError, ValueError), match=message):
         C.attention_bwd(*(call | changes).values())

@@ -42,7 +42,7 @@ def kind(request):
         ({"logit_scale": torch.ones((), requires_grad=True)}, TypeError, "logit_scale must be a n"),
         ({"class_weight": torch.ones(9)}, ValueError, r"class_weight must .*\(10\), got \(9\)"),
         ({"class_weight": torch.ones(10).long()}, TypeError, "class_weight must be float16"),
-        ({"class_weight": torch.ones(10).requires_grad_()}, ValueError, "gets no gradient"),
+        ({"class_weight": torch.ones(10).requires_grad_()}, NotImplementedError, "no gradient"),
         ({"shift": -1}, ValueError, "shift must be at least 0"),
         ({"shift": 0.5}, TypeError, "shift must be an int"),
         ({"divisor": -2}, ValueError, "divisor must be finite and not negative"),

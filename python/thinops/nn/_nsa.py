@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinops._checks import check_tensor
-from thinops.nsa._arguments import check_block_size, check_count
+from thinops._checks import check_count, check_tensor
+from thinops.nsa._arguments import check_block_size
 from thinops.nsa._cache import Cache
 from thinops.nsa._parallel import parallel_nsa, sum_branches
 

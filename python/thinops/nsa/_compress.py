@@ -5,18 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from thinops._checks import check_tensor
+from thinops._checks import Offsets, check_count, check_tensor, offset_pair
 from thinops._dispatch import Op, autocast, autocast_dtype
 from thinops._extension import C
-from thinops.nsa._arguments import (
-    check_block_size,
-    check_count,
-    check_heads,
-    offset_pair,
-    scale_or_default,
-)
+from thinops.nsa._arguments import check_block_size, check_heads, scale_or_default
 from thinops.nsa._pool import pooled_offsets
-from thinops.ops.attention import Offsets, pooled_attention
+from thinops.ops.attention import pooled_attention
 
 
 class Blocks(NamedTuple):

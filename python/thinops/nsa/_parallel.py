@@ -5,19 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinops._checks import check_tensor
+from thinops._checks import Offsets, check_count, check_tensor, offset_pair
 from thinops._dispatch import autocast, autocast_dtype
-from thinops.nsa._arguments import (
-    check_block_size,
-    check_count,
-    check_heads,
-    offset_pair,
-    scale_or_default,
-)
+from thinops.nsa._arguments import check_block_size, check_heads, scale_or_default
 from thinops.nsa._compress import Blocks, check_pooled_rows, choose_blocks, compress_blocks
 from thinops.nsa._pool import pool_at, pooled_offsets
 from thinops.nsa._select import select_and_mix
-from thinops.ops.attention import Offsets, attention
+from thinops.ops.attention import attention
 
 Gates = tuple[Tensor | None, Tensor | None, Tensor | None]
 

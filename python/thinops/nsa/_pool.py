@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinops._checks import check_tensor
+from thinops._checks import check_count, check_tensor
 from thinops._dispatch import Gradients, Op
 from thinops._extension import C
-from thinops.nsa._arguments import check_count
 
 
 def _new_offsets(cu_tokens: Tensor, tokens: int, block: int) -> Tensor:

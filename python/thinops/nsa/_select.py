@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinops._checks import check_tensor
+from thinops._checks import Offsets, check_tensor, offset_pair
 from thinops._dispatch import Gradients, Op, autocast, autocast_dtype
 from thinops._extension import C
-from thinops.nsa._arguments import check_block_size, check_heads, offset_pair, scale_or_default
-from thinops.ops.attention import Offsets
+from thinops.nsa._arguments import check_block_size, check_heads, scale_or_default
 
 # g_slc, o_cmp, g_cmp, o_swa and g_swa
 Mixture = tuple[Tensor | None, ...]

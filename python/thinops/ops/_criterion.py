@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from thinops._checks import check_tensor
+from thinops._checks import check_constant, check_count, check_tensor
 from thinops._extension import C
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
@@ -30,13 +30,6 @@ _NUMBERS = ("label_smoothing", "logit_scale", "logit_softcapping", "lse_square_s
 def check_reduction(reduction: object) -> None:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
-
-
-def check_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, (Integral, torch.SymInt)):
-        raise TypeError(f"{name} must be an int, got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
 def check_ignore_index(ignore_index: object) -> None:
@@ -71,18 +64,13 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
-def _check_constant(name: str, x: Tensor) -> None:
-    check_tensor(name, x)
-    if x.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"{name} gets no gradient, but requires one; pass {name}.detach()")
-
-
 def _divisor_tensor(divisor: float | Tensor, reduction: str, like: Tensor) -> Tensor:
     """An fp32 scalar on the device of `like`, made without waiting for that device."""
     if reduction != "mean":
         raise ValueError(f"divisor needs reduction='mean', got {reduction!r}")
     if isinstance(divisor, Tensor):
-        _check_constant("divisor", divisor)
+        check_tensor("divisor", divisor)
+        check_constant("divisor", divisor)
         if divisor.numel() != 1:
             raise ValueError(f"divisor must have one element, got shape {tuple(divisor.shape)}")
         return divisor.reshape(()).to(like.device, torch.float32, non_blocking=divisor.is_cpu)
@@ -117,7 +105,8 @@ def pack(
     """The public options as the values of CRITERION. The C code checks their ranges."""
     check_reduction(reduction)
     if class_weight is not None:
-        _check_constant("class_weight", class_weight)
+        check_tensor("class_weight", class_weight)
+        check_constant("class_weight", class_weight)
     smoothing, scale, cap, lse_square_scale, l2warp = formula
     numbers = (smoothing, scale, 0.0 if cap is None else cap, lse_square_scale, l2warp)
     for number in numbers:

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinops._checks import check_tensor
+from thinops._checks import Offsets, check_constant, check_tensor, offset_pair
 from thinops._dispatch import Gradients, Op, autocast, autocast_dtype
 from thinops._extension import C
 from thinops.blocksparse import Layout
 
 Window = tuple[int | None, int | None]
-Offsets = Tensor | tuple[Tensor, Tensor]
 
 # What the forward and the backward both start with, in the order of csrc/binding/attention.c.
 _INPUTS = (
@@ -46,7 +45,7 @@ def _new_outputs(*args: Any) -> tuple[Tensor, Tensor | None]:
 
 def _run_forward(*args: Any) -> tuple[Tensor, Tensor | None]:
     outputs = _new_outputs(*args)
-    C.attention_fwd(*args[:-1], *outputs)
+    C.attention_fwd(*args[:-2], *outputs)
     return outputs
 
 
@@ -58,16 +57,20 @@ def _new_gradients(*args: Any) -> Gradients:
 
 def _run_backward(*args: Any) -> Gradients:
     gradients = _new_gradients(*args)
-    C.attention_bwd(*args[:-4], *gradients)
+    deterministic = args[-5] or torch.are_deterministic_algorithms_enabled()
+    C.attention_bwd(*args[:-5], deterministic, *gradients)
     return gradients
 
 
 _forward = Op(
-    f"attention({_INPUTS}, bool with_lse) -> (Tensor, Tensor?)", run=_run_forward, fake=_new_outputs
+    f"attention({_INPUTS}, bool deterministic, bool with_lse) -> (Tensor, Tensor?)",
+    run=_run_forward,
+    fake=_new_outputs,
 )
 _backward = Op(
-    f"attention_backward({_INPUTS}, Tensor o, Tensor lse, Tensor dout, Tensor? dlse, bool with_dq, "
-    "bool with_dk, bool with_dv, bool with_dmask) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    f"attention_backward({_INPUTS}, Tensor o, Tensor lse, Tensor dout, Tensor? dlse, "
+    "bool deterministic, bool with_dq, bool with_dk, bool with_dv, bool with_dmask) "
+    "-> (Tensor?, Tensor?, Tensor?, Tensor?)",
     run=_run_backward,
     fake=_new_gradients,
 )
@@ -75,7 +78,7 @@ _backward = Op(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
     ctx.save_for_backward(*inputs[:_TENSOR_INPUTS], *output)
-    ctx.numbers = inputs[_TENSOR_INPUTS:-1]
+    ctx.numbers, ctx.deterministic = inputs[_TENSOR_INPUTS:-2], inputs[-2]
 
 
 def _differentiate(
@@ -84,10 +87,11 @@ def _differentiate(
     *tensors, o, lse = saved
     inputs = (*tensors, *ctx.numbers)
     if lse is None:  # the call was traced with inputs that needed no gradient
-        _, lse = _forward(*inputs, True)
+        _, lse = _forward(*inputs, ctx.deterministic, True)
     if dout is None:
         dout = o.new_zeros(()).expand_as(o)
-    dq, dk, dv, dmask = _backward(*inputs, o, lse, dout, dlse, *ctx.needs_input_grad[:4])
+    wanted = ctx.needs_input_grad[:4]
+    dq, dk, dv, dmask = _backward(*inputs, o, lse, dout, dlse, ctx.deterministic, *wanted)
     return dq, dk, dv, None if dmask is None else dmask.to(tensors[3].dtype)
 
 
@@ -103,30 +107,44 @@ def map_operands(
     return new_q, new_k, new_k if v is k else function(v)
 
 
-def _attend(
+def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     scale: float | None,
     cu_seqlens: Offsets | None,
-    return_lse: bool,
-    left: int = _UNBOUNDED,
-    right: int = 0,
+    return_lse: bool = False,
+    causal: bool = True,
+    window: Window | None = None,
     mask: Tensor | None = None,
     layout: Layout | None = None,
-    slopes: Tensor | None = None,
-    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
     dropout_p: float = 0.0,
     pooling: tuple[int, int, Tensor | None] = (1, 0, None),
+    deterministic: bool = False,
 ) -> Any:
+    """`attention`, with the options that only NSA and the adapters need."""
     check_tensor("q", q, "B", "TQ", "HQ", "K")
     check_tensor("k", k, "B", "TK", "H", "K")
     check_tensor("v", v, "B", "TK", "H", "V")
+    left, right = (_UNBOUNDED, _UNBOUNDED) if window is None else _window_sides(window)
+    if mask is not None:
+        check_tensor("mask", mask)
+    if layout is not None and not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a thinops.blocksparse.Layout, got {type(layout).__name__}")
+    if alibi_slopes is not None:
+        check_tensor("alibi_slopes", alibi_slopes)
+        check_constant("alibi_slopes", alibi_slopes)
+    if scale is not None:
+        check_constant("scale", scale)
+    if softcap is not None:
+        check_constant("softcap", softcap)
     if (dtype := autocast_dtype(q)) is not None:
         q, k, v = map_operands(lambda x: autocast(x, dtype), q, k, v)
     if scale is None:
         scale = (q.shape[3] or 1) ** -0.5
-    cu_q, cu_k = (None, None) if cu_seqlens is None else _offsets(cu_seqlens)
+    cu_q, cu_k = offset_pair(cu_seqlens)
     pattern, block = (None, 0) if layout is None else (layout._pattern_on(q.device), layout.block)
     seed = torch.randint(2**63 - 1, (1,), device=q.device) if dropout_p else None
     pool, tokens, cu_tokens = pooling
@@ -140,19 +158,11 @@ def _attend(
         )
     )
     outputs = _forward(
-        q, k, v, mask, pattern, slopes, cu_q, cu_k, cu_tokens, seed,
-        block, left, right, scale, softcap, dropout_p, pool, tokens, with_lse,
+        q, k, v, mask, pattern, alibi_slopes, cu_q, cu_k, cu_tokens, seed,
+        block, left, 0 if causal else right, scale, 0.0 if softcap is None else softcap,
+        dropout_p, pool, tokens, deterministic, with_lse,
     )  # fmt: skip
     return outputs if return_lse else outputs[0]
-
-
-def _offsets(cu_seqlens: Offsets) -> tuple[Tensor, Tensor]:
-    pair = cu_seqlens if isinstance(cu_seqlens, tuple | list) else (cu_seqlens, cu_seqlens)
-    if len(pair) != 2:
-        raise ValueError(f"cu_seqlens must be a tensor or a pair of them, got {len(pair)} items")
-    for offsets in pair:
-        check_tensor("cu_seqlens", offsets, "N + 1")
-    return pair
 
 
 def _window_sides(window: Window) -> list[int]:
@@ -164,11 +174,6 @@ def _window_sides(window: Window) -> list[int]:
         if side is not None and side < 0:
             raise ValueError(f"window must not be negative (None is unbounded), got {window!r}")
     return [_UNBOUNDED if side is None else side for side in window]
-
-
-def _check_constant(name: str, x: object) -> None:
-    if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
-        raise NotImplementedError(f"attention has no gradient for {name}; pass {name}.detach()")
 
 
 def attention(
@@ -210,21 +215,9 @@ def attention(
     Returns:
         o, [B, TQ, HQ, V], or (o, lse). It is heads-first in memory if q is, else contiguous.
     """
-    left, right = (_UNBOUNDED, _UNBOUNDED) if window is None else _window_sides(window)
-    if mask is not None:
-        check_tensor("mask", mask)
-    if layout is not None and not isinstance(layout, Layout):
-        raise TypeError(f"layout must be a thinops.blocksparse.Layout, got {type(layout).__name__}")
-    if alibi_slopes is not None:
-        check_tensor("alibi_slopes", alibi_slopes)
-        _check_constant("alibi_slopes", alibi_slopes)
-    if scale is not None:
-        _check_constant("scale", scale)
-    if softcap is not None:
-        _check_constant("softcap", softcap)
-    return _attend(
-        q, k, v, scale, cu_seqlens, return_lse, left, 0 if causal else right,
-        mask, layout, alibi_slopes, 0.0 if softcap is None else softcap, dropout_p,
+    return attend(
+        q, k, v, scale, cu_seqlens, return_lse, causal, window,
+        mask, layout, alibi_slopes, softcap, dropout_p,
     )  # fmt: skip
 
 
@@ -245,4 +238,4 @@ def pooled_attention(
     `tokens` is the keys' length before pooling. When packed, `cu_seqlens` holds the offsets of the
     queries and of the pooled keys, and `cu_tokens` those of the keys before pooling.
     """
-    return _attend(q, k, v, scale, cu_seqlens, return_lse, pooling=(pool, tokens, cu_tokens))
+    return attend(q, k, v, scale, cu_seqlens, return_lse, pooling=(pool, tokens, cu_tokens))

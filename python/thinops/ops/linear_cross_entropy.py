@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinops._checks import check_tensor
+from thinops._checks import check_count, check_tensor
 from thinops._dispatch import Gradients, Op, autocast, autocast_dtype
 from thinops.ops import _criterion, _head
 from thinops.ops._criterion import CRITERION, ProcessGroup, Reduction
@@ -150,7 +150,7 @@ def linear_cross_entropy(
         x, weight, bias = autocast(x, dtype), autocast(weight, dtype), autocast(bias, dtype)
     _check_head(x, weight, bias)
     budget = DEFAULT_MEMORY_BUDGET if memory_budget is None else memory_budget
-    _criterion.check_count("memory_budget", budget, 1)
+    check_count("memory_budget", budget, 1)
 
     rows = _criterion.as_rows(x)
     count = total = rows.shape[0]

@@ -5,8 +5,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from thinops._checks import Offsets
 from thinops.blocksparse import Layout
-from thinops.ops.attention import Offsets, Window
+from thinops.ops.attention import Window
 
 
 def _places(offsets: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinops.ops.attention import Offsets
+from thinops._checks import Offsets
 from thinops.reference.attention import _lengths, _places, attention
 
 

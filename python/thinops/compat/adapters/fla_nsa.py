@@ -8,8 +8,8 @@ from torch import Tensor
 
 import thinops
 from thinops import nn, nsa
+from thinops._checks import Offsets
 from thinops.nn._nsa import _positions
-from thinops.ops.attention import Offsets
 from thinops.reference import nsa as reference
 
 

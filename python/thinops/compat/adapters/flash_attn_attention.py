@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from thinops._checks import check_tensor
-from thinops.ops.attention import attention
+from thinops.ops.attention import attend
 
 
 def _options(
@@ -40,7 +40,17 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     options = _options(window_size, softcap, alibi_slopes, return_attn_probs)
-    return attention(q, k, v, causal=causal, scale=softmax_scale, dropout_p=dropout_p, **options)
+    return attend(
+        q,
+        k,
+        v,
+        softmax_scale,
+        None,
+        causal=causal,
+        dropout_p=dropout_p,
+        deterministic=bool(deterministic),
+        **options,
+    )
 
 
 def flash_attn_varlen_func(
@@ -65,7 +75,7 @@ def flash_attn_varlen_func(
         raise NotImplementedError("block_table (paged keys and values) is not supported")
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_tensor(name, x, "tokens", "heads", "D")
-    return attention(
+    return attend(
         q[None],
         k[None],
         v[None],
@@ -73,6 +83,7 @@ def flash_attn_varlen_func(
         causal=causal,
         scale=softmax_scale,
         dropout_p=dropout_p,
+        deterministic=bool(deterministic),
         **_options(window_size, softcap, alibi_slopes, return_attn_probs),
     ).squeeze(0)
 
