@@ -69,8 +69,6 @@ DEVICE Step read_step(const SharedStep &from) {
   return {cell.x, cell.y, __shfl_sync(ALL_LANES, cell.z, 0), cell.w};
 }
 
-DEVICE int uniform_warp_index() { return __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0); }
-
 struct HopperParams {
   TensorMap owned[2], streamed[2];
   Problem problem;

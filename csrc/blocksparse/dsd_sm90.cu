@@ -199,7 +199,7 @@ DEVICE void consume(const DsdParams &p, Ring<N> ring, int warp, Schedule<Tile> s
 template <typename T, int N>
 static __global__ void __launch_bounds__(THREADS, 1)
     dsd_kernel(const __grid_constant__ DsdParams p) {
-  const int warp = warp_index();
+  const int warp = uniform_warp_index();
   if (threadIdx.x == 32)
     prefetch_tensor_map(&p.a), prefetch_tensor_map(&p.b), prefetch_tensor_map(&p.c);
   prefetch_steps(p.plan);

@@ -114,9 +114,6 @@ static inline Status plan_grid(const Call *call, int64_t tiles, Pipeline *pipeli
    : (width) == 3 ? WITH_COLUMNS(192, __VA_ARGS__) \
                   : WITH_COLUMNS(256, __VA_ARGS__))
 
-// The block's warp, in a form that the compiler knows to be the same in all lanes.
-DEVICE int warp_index() { return __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0); }
-
 // The block's item in a round. Rounds go back and forth, which evens out falling lengths.
 DEVICE uint32_t item_in_round(uint32_t round) {
   return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);

@@ -98,7 +98,7 @@ DEVICE void consume(const SddParams &p, Ring<N> ring, int warp, Schedule<Tile> s
 template <typename T, int N>
 static __global__ void __launch_bounds__(THREADS, 1)
     sdd_kernel(const __grid_constant__ SddParams p) {
-  const int warp = warp_index();
+  const int warp = uniform_warp_index();
   if (threadIdx.x == 32)
     prefetch_tensor_map(&p.a), prefetch_tensor_map(&p.b), prefetch_tensor_map(&p.c);
   prefetch_steps(p.plan);

@@ -5,8 +5,6 @@
 #include "conv/element.h"
 #include "cuda/launch.cuh"
 
-DEVICE int lane_index() { return threadIdx.x % 32; }
-
 DEVICE int64_t thread_index(int64_t first_block = 0) {
   return (blockIdx.x - first_block) * blockDim.x + threadIdx.x;
 }

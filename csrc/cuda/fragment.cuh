@@ -5,7 +5,6 @@
 #include "cuda/swizzle.cuh"
 #include "cuda/vector.cuh"
 
-DEVICE int lane_index() { return threadIdx.x % 32; }
 DEVICE int fragment_half(int i) { return i / 2 % 2; }
 DEVICE int fragment_column(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 

@@ -30,3 +30,8 @@ constexpr bool is_f32 = sizeof(T) == 4;
 constexpr unsigned ALL_LANES = 0xffffffffU;
 constexpr float LOG2_E = 1.4426950408889634F;
 constexpr float LN_2 = 0.6931471805599453F;
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// The block's warp, in a form that the compiler knows to be the same in all lanes.
+DEVICE int uniform_warp_index() { return __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0); }

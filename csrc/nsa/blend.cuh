@@ -283,7 +283,7 @@ static __global__ void __launch_bounds__(BLEND_THREADS)
     blend(const __grid_constant__ BlendParams params) {
   if (!params.plan.queues[params.plan.chunk].has_sparse_rows) return;
   open_ring<TMA>();
-  const int warp = __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0);  // known to be uniform
+  const int warp = uniform_warp_index();
   Producer at = {};
   for (int turn = blockIdx.x; turn < params.tiles; turn += gridDim.x) {
     const Tile tile = tile_of<FORWARD>(params, turn);

@@ -6,7 +6,6 @@
 // leave a stage refills it. Two blocks share a multiprocessor, so that products and softmax
 // overlap.
 #include "cuda/launch.cuh"
-
 #include "cuda/reduce.cuh"
 #include "nsa/plan.cuh"
 #include "nsa/runs.cuh"
@@ -128,7 +127,7 @@ DEVICE void weigh_step(float (&s)[32], float scale, const float *bias, float *pe
                        float (&sums)[COUNT]) {
   float largest[2] = {-INFINITY, -INFINITY}, decay[2], offset[2];
 #pragma unroll
-  for (int i = 0; i < 32; i++) largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], s[i]);
+  for (int i = 0; i < 32; i++) largest[fragment_half(i)] = fmaxf(largest[fragment_half(i)], s[i]);
 #pragma unroll
   for (int r = 0; r < 2; r++) {
     const float next = fmaxf(peak[r], ceilf(warp_max<4>(largest[r]) * scale + bias[r]));
@@ -137,11 +136,8 @@ DEVICE void weigh_step(float (&s)[32], float scale, const float *bias, float *pe
   }
 #pragma unroll
   for (int i = 0; i < 32; i++)
-    total[i / 2 % 2] += s[i] = fast_exp2(s[i] * scale + offset[i / 2 % 2]);
-  if (__any_sync(ALL_LANES, decay[0] != 1 || decay[1] != 1)) {
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) sums[i] *= decay[i / 2 % 2];
-  }
+    total[fragment_half(i)] += s[i] = fast_exp2(s[i] * scale + offset[fragment_half(i)]);
+  if (__any_sync(ALL_LANES, decay[0] != 1 || decay[1] != 1)) scale_rows(sums, decay);
 }
 
 template <typename T, int WIDTH>
@@ -179,21 +175,20 @@ static __global__ void __launch_bounds__(THREADS, 2)
     if (reach < KEYS - 1) {
 #pragma unroll
       for (int i = 0; i < 32; i++) {
-        if (i / 4 * 8 + i % 2 > reach + token[i / 2 % 2] - (int)threadIdx.x % 4 * 2)
+        if (i / 4 * 8 + i % 2 > reach + token[fragment_half(i)] - (int)threadIdx.x % 4 * 2)
           s[i] = -INFINITY;
       }
     }
     weigh_step(s, scale, bias, peak, total, sums);
-    uint32_t weights[16];
-#pragma unroll
-    for (int i = 0; i < 16; i++) weights[i] = pack_pair<T>(s[2 * i], s[2 * i + 1]);
+    Operand<T, KEYS> weights;
+    round_fragment(&weights, s);
 
     mbarrier_wait(shared_address(&memory.full[V_OPERAND][step % 2]), step / 2 % 2);
     if (given(&p.cu_k) && reach + tile.tokens < KEYS)
       clear_unseen_values<WIDTH>(values, reach + tile.tokens);
     hold_registers(sums);
     wgmma_fence();
-    add_product<T, true, KEYS, WIDTH>(sums, weights, values);
+    add_product<T, true, KEYS, WIDTH>(sums, weights.words, values);
     wgmma_commit();
     await_products<true>(sums);
     leave_stage(params, memory, tile, V_OPERAND, step);

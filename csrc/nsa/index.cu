@@ -3,8 +3,8 @@
 // A warp takes a contiguous run of pairs. With a list per warp the result is sorted by token too,
 // and so the same on every run.
 #include "cuda/launch.cuh"
+#include "cuda/scan.cuh"
 #include "nsa/plan.cuh"
-#include "nsa/scan.cuh"
 
 constexpr int THREADS = 32 * INDEX_WARPS;
 

@@ -1,7 +1,7 @@
 // Backward, by piece. With keys along the rows of each product:
 //
-//   P = gate * exp(scale * k q^T - lse),   dS = P * (v dout^T - delta),   dv += P dout,   dk += dS
-//   q
+//   P = gate * exp(scale * k q^T - lse),   dS = P * (v dout^T - delta),
+//   dv += P dout,   dk += dS q
 //
 // and dS, transposed, becomes the pair's weights, from which blend.cuh forms dq. Blocks of four
 // warps take items from the queue, hold the piece's dk and dv in registers, and add them to fp32

@@ -142,7 +142,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
     fence_mbarrier_init();
   }
   __syncthreads();
-  const int warp = __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0);
+  const int warp = uniform_warp_index();
   if (warp >= 4 * STREAMS) {
     give_up_registers<40>();
     if (warp % 4 < STREAMS) produce(plan, streams[warp % 4]);

@@ -1,7 +1,7 @@
 // Mean pooling. Four lanes share a 16-byte run of one pooled row, and take every fourth token.
 #include "cuda/launch.cuh"
+#include "cuda/scan.cuh"
 #include "nsa/runs.cuh"
-#include "nsa/scan.cuh"
 
 constexpr int THREADS = 256, RUNS_PER_WARP = 8, SHARERS = 32 / RUNS_PER_WARP;
 

@@ -1,6 +1,6 @@
-// The start of backward, in one pass over dout: each branch's d_gate = dout.o and d_o = gate *
-// dout, and what selection's kernels need to know of each row. Eight lanes take one head of one
-// token.
+// The start of backward, in one pass over dout: each branch's d_gate = dout.o and
+// d_o = gate * dout, and what selection's kernels need to know of each row. Eight lanes take one
+// head of one token.
 #include "cuda/launch.cuh"
 #include "cuda/reduce.cuh"
 #include "nsa/plan.cuh"

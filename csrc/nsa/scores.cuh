@@ -29,7 +29,7 @@ template <int WIDTH>
 DEVICE void gather_boxes(const Plan &plan, ScoreMemory<WIDTH> &memory, int stage, Window window,
                          GatheredRow row) {
   const uint32_t full = shared_address(&memory.full[stage]);
-  const int warp = __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0);
+  const int warp = uniform_warp_index();
   const int token = row.pair < 0 ? -1 : window.first_token + row.token;
   if (elect_one()) mbarrier_arrive_expect(full, 16 * WIDTH * 2);
 #pragma unroll 1
@@ -62,16 +62,18 @@ DEVICE void weigh(float (&s)[32], float scale, const ScoreRow *rows, float2 *pea
   if (__any_sync(ALL_LANES, min(rows[0].last_key, rows[1].last_key) < 63)) {
 #pragma unroll
     for (int i = 0; i < 32; i++) {
-      if (i / 4 * 8 + i % 2 > rows[i / 2 % 2].last_key - (int)threadIdx.x % 4 * 2) s[i] = -INFINITY;
+      if (i / 4 * 8 + i % 2 > rows[fragment_half(i)].last_key - (int)threadIdx.x % 4 * 2)
+        s[i] = -INFINITY;
     }
   }
   peaks[0] = peaks[1] = make_float2(LOWEST_PEAK, 0);
 #pragma unroll
-  for (int i = 0; i < 32; i++) peaks[i / 2 % 2].x = fmaxf(peaks[i / 2 % 2].x, s[i]);
+  for (int i = 0; i < 32; i++) peaks[fragment_half(i)].x = fmaxf(peaks[fragment_half(i)].x, s[i]);
 #pragma unroll
   for (int r = 0; r < 2; r++) peaks[r].x = ceilf(warp_max<4>(peaks[r].x));
 #pragma unroll
-  for (int i = 0; i < 32; i++) peaks[i / 2 % 2].y += s[i] = fast_exp2(s[i] - peaks[i / 2 % 2].x);
+  for (int i = 0; i < 32; i++)
+    peaks[fragment_half(i)].y += s[i] = fast_exp2(s[i] - peaks[fragment_half(i)].x);
 #pragma unroll
   for (int r = 0; r < 2; r++) peaks[r].y = warp_sum<4>(peaks[r].y);
 }

@@ -4,12 +4,12 @@
 // wgmma if HOPPER and on mma otherwise; either way warp w holds rows 16w.. of the result.
 #pragma once
 
+#include "cuda/fragment.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/swizzle.cuh"
 #include "nsa/nsa.h"
 
 constexpr int PANEL = 64, PANEL_ROW_BYTES = 128, TILE_THREADS = 128;

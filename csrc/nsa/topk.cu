@@ -81,12 +81,12 @@ static __global__ void __launch_bounds__(TILE_THREADS)
       copy_head(g + 1);
       multiply_rows<T, false, TILE, WIDTH>(s, queries + g % 2 * TILE_BYTES, keys);
 #pragma unroll
-      for (int i = 0; i < 32; i++) sums[i] += fast_exp2(s[i] * scale - lse[i / 2 % 2]);
+      for (int i = 0; i < 32; i++) sums[i] += fast_exp2(s[i] * scale - lse[fragment_half(i)]);
     }
     float *out = choice.scores + ((int64_t)number * TILE + row) * choice.columns + first;
 #pragma unroll
     for (int i = 0; i < 32; i += 2) {
-      *(float2 *)(out + i / 2 % 2 * 8 * choice.columns + i / 4 * 8 + threadIdx.x % 4 * 2) =
+      *(float2 *)(out + fragment_half(i) * 8 * choice.columns + i / 4 * 8 + threadIdx.x % 4 * 2) =
           make_float2(sums[i], sums[i + 1]);
     }
   }
