@@ -88,6 +88,17 @@ def value_checks(path):
 
 
 @pytest.fixture
+def trial(request):
+    """Switches on the module's TRIAL. Gives a function that counts the calls that took it."""
+    from thinops._extension import C
+
+    name = request.module.TRIAL
+    before, was_on = C.trial_uses(name), C.switch_trial(name, True)
+    yield lambda: C.trial_uses(name) - before
+    C.switch_trial(name, was_on)
+
+
+@pytest.fixture
 def deterministic():
     """torch's deterministic mode, which also fills new tensors with NaN."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

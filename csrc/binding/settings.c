@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "core/trials.h"
 #include "cuda/device.h"
 
 #ifndef THINOPS_ARCHITECTURES
@@ -32,6 +33,27 @@ static PyObject *configure(PyObject *module, PyObject *args) {
   Py_RETURN_NONE;
 }
 
+// switch_trial(name: str, on: bool) -> whether it was on
+static PyObject *py_switch_trial(PyObject *module, PyObject *args) {
+  const char *name;
+  int on;
+  (void)module;
+  if (!PyArg_ParseTuple(args, "sp", &name, &on)) return NULL;
+  bool was_on;
+  const Status status = switch_trial(name, on, &was_on);
+  return status == OK ? PyBool_FromLong(was_on) : raise_status(status);
+}
+
+// trial_uses(name: str) -> how many calls have taken it
+static PyObject *trial_uses(PyObject *module, PyObject *args) {
+  const char *name;
+  (void)module;
+  if (!PyArg_ParseTuple(args, "s", &name)) return NULL;
+  int64_t uses;
+  const Status status = count_trial_uses(name, &uses);
+  return status == OK ? PyLong_FromLongLong(uses) : raise_status(status);
+}
+
 // build_info() -> (architectures, CUDA toolkit version), both empty without CUDA
 static PyObject *build_info(PyObject *module, PyObject *unused) {
   (void)module, (void)unused;
@@ -50,6 +72,8 @@ static PyObject *cuda_path(PyObject *module, PyObject *args) {
 }
 
 PyMethodDef settings_methods[] = {{"configure", configure, METH_VARARGS, NULL},
+                                  {"switch_trial", py_switch_trial, METH_VARARGS, NULL},
+                                  {"trial_uses", trial_uses, METH_VARARGS, NULL},
                                   {"build_info", build_info, METH_NOARGS, NULL},
                                   {"cuda_path", cuda_path, METH_VARARGS, NULL},
                                   {0}};
