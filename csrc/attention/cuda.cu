@@ -1,5 +1,6 @@
 // Attention on CUDA: prepares the operands, divides the work and picks each pass's kernel.
 #include "attention/problem.cuh"
+#include "core/trials.h"
 #include "cuda/device.h"
 #include "cuda/tensor_map.h"
 
@@ -24,8 +25,9 @@ Status plan_schedule(Problem *p, Pass pass, int rows, int columns, const Call *c
   // The last section needs enough tiles for the short ones to even out the long ones. Wide heads
   // lose more to the cache than that gains.
   const int64_t last_items = (is_wide(*p, pass) ? 128 : 256) * call->multiprocessors / rows;
-  const int64_t sections =
-      max64(lanes - max64(ceil_div(last_items, tiles), section), 0) / section + 1;
+  int64_t sections = max64(lanes - max64(ceil_div(last_items, tiles), section), 0) / section + 1;
+  // If one lane outgrows the cache, sections only make its tiles drift apart.
+  if (keys && p->split_heads > heads_cached && take_trial(TRIAL_LONGEST_KEYS_FIRST)) sections = 1;
   p->schedule = {(int)tiles,
                  (int)(tiles * lanes),
                  (int)sections,
@@ -80,7 +82,38 @@ static Status prepare(Problem *p, const AttentionParams *a, const Call *call) {
   return summarise_mask(p, call);
 }
 
-Status attention_fwd_cuda(const AttentionParams *a, const Call *call) {
+// Views [B, 1, HQ, ...] as [B, group, H, ...].
+static void lay_heads_along_rows(Tensor *t, int64_t heads) {
+  if (!given(t)) return;
+  const int64_t group = t->shape[2] / heads, step = t->stride[2];
+  t->shape[1] = group, t->stride[1] = step;
+  t->shape[2] = heads, t->stride[2] = heads > 1 ? group * step : 0;
+}
+
+static void keep_rows(Tensor *t, Range rows) {
+  t->data = (char *)t->data + rows.begin * t->stride[1] * dtype_size(t->dtype);
+  t->shape[1] = rows.end - rows.begin;
+  if (t->shape[1] == 1) t->stride[1] = 0;
+}
+
+// The heads of a lone query all see the same keys. As the rows of one tile they share each load.
+static AttentionParams with_heads_as_rows(AttentionParams a) {
+  const int64_t heads = a.k.shape[2];
+  if (a.q.shape[1] > 1 || a.q.shape[2] == heads || given(&a.cu_q) || given(&a.mask) ||
+      given(&a.pattern) || given(&a.slopes) || given(&a.seed))
+    return a;
+  const Sequence sequence = attention_sequence(&a, 0);
+  const Range keys = visible_keys(&a, &sequence, 0);
+  if (keys.end <= keys.begin || !take_trial(TRIAL_HEADS_AS_ROWS)) return a;
+  keep_rows(&a.k, keys), keep_rows(&a.v, keys);
+  Tensor *const by_head[] = {&a.q, &a.o, &a.lse};
+  for (Tensor *t : by_head) lay_heads_along_rows(t, heads);
+  a.left = a.right = UNBOUNDED, a.pool = 1;
+  return a;
+}
+
+Status attention_fwd_cuda(const AttentionParams *params, const Call *call) {
+  const AttentionParams viewed = with_heads_as_rows(*params), *a = &viewed;
   Problem p;
   TRY(prepare(&p, a, call));
 
@@ -106,6 +139,20 @@ static Status split_groups(Problem *p, const Call *call) {
   return OK;
 }
 
+static bool can_fuse(const Problem &p, const Call *call) {
+  const int64_t width = widest_head(p);
+  return on_hopper(p, call) && !p.a.deterministic && !p.correction && !given(&p.a.pattern) &&
+         width > MAX_FUSED_BWD / 2 && width <= MAX_FUSED_BWD;
+}
+
+static Status run_fused_pass(Problem queries, const Call *call) {
+  Problem keys = queries;
+  TRY(prepare_pass(&keys, KEY_GRADIENT, call));
+  TRY(prepare_pass(&queries, QUERY_GRADIENT, call));
+  TRY(compute_delta(queries, call));
+  return ON_SM90(attention_fused_sm90(queries, keys, call));
+}
+
 Status attention_bwd_cuda(const AttentionParams *a, const Call *call) {
   Problem p;
   TRY(prepare(&p, a, call));
@@ -115,6 +162,8 @@ Status attention_bwd_cuda(const AttentionParams *a, const Call *call) {
   TRY(scratch(call, floats * sizeof(float) + 2 * sizeof(int), (void **)&p.delta));
   p.counters = (int *)(p.delta + floats);
   if (additive) p.correction = p.delta + queries;
+  if (query_pass && key_pass && can_fuse(p, call) && take_trial(TRIAL_FUSED_BACKWARD))
+    return run_fused_pass(p, call);
 
   // The allocator relies on stream order, which an independent kernel does not keep. So all scratch
   // is taken before the delta kernel, which does.

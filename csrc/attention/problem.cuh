@@ -158,11 +158,13 @@ Status attention_sm80(Problem p, Pass pass, const Call *call);
 Status mask_gradient_sm80(const Problem &p, const Call *call);
 Status attention_fwd_sm90(const Problem &p, const Call *call);
 Status attention_bwd_sm90(const Problem &p, Pass pass, const Call *call);
+Status attention_fused_sm90(const Problem &queries, const Problem &keys, const Call *call);
 Status reserve_stash_sm90(Problem *p, Pass pass, const Call *call);
 Status attention_wide_sm90(const Problem &p, Pass pass, const Call *call);
 
 // Head sizes past these take attention_wide_sm90.
 constexpr int MAX_RESIDENT_FWD = 256, MAX_RESIDENT_BWD = 160;
+constexpr int MAX_FUSED_BWD = 128;
 
 HOST_DEVICE int64_t widest_head(const Problem &p) { return max64(p.a.k.shape[3], p.a.v.shape[3]); }
 HOST_DEVICE bool is_wide(const Problem &p, Pass pass) {

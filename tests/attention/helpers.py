@@ -1,5 +1,6 @@
 """Inputs, and the comparison with the reference, for attention's tests."""
 
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -7,6 +8,7 @@ import torch
 import thinops
 from tests.accuracy import compare
 from thinops.blocksparse import Layout
+from thinops.ops.attention import pooled_attention
 from thinops.reference import attention as reference
 
 # One size for each class of kernel whose options are tested together: a small head, the common
@@ -52,6 +54,12 @@ def check(q, k, v, *, learned_mask=None, noise=None, **options):
     inputs = (q, k, v) if learned_mask is None else (q, k, v, learned_mask)
     noise = cancellation_noise(q, v) if noise is None else noise
     return compare(bind(thinops.attention), bind(reference.attention), *inputs, noise=noise)
+
+
+def check_pooled(q, k, v, pool, tokens, **options):
+    options |= {"pool": pool, "tokens": tokens, "return_lse": True}
+    expected = partial(reference.attention, causal=True, **options)
+    compare(partial(pooled_attention, **options), expected, q, k, v, noise=cancellation_noise(q, v))
 
 
 def results(q, k, v, dout=None, function=thinops.attention, **options):

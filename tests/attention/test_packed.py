@@ -1,24 +1,21 @@
 """Packed sequences, and the pooled keys of NSA's compression."""
 
-from functools import partial
 from itertools import pairwise
 
 import pytest
 import torch
 
 import thinops
-from tests.accuracy import compare, restride
+from tests.accuracy import restride
 from tests.attention.helpers import (
     HEAD_SIZES,
     assert_close,
-    cancellation_noise,
     check,
+    check_pooled,
     offsets,
     qkv,
     results,
 )
-from thinops.ops.attention import pooled_attention
-from thinops.reference import attention as reference
 
 LENGTHS = [33, 0, 150, 1, 128, 0, 70]
 KEY_LENGTHS = [140, 9, 60, 0, 128, 0, 75]
@@ -85,12 +82,6 @@ def test_nan_stays_in_its_batch_entry_and_head(device, size):
         x[1], x[:, :, 1] = torch.nan, torch.nan
     alone = results(*(x[:1, :, :1].contiguous() for x in inputs))
     assert_close([x[:1, :, :1] for x in results(*inputs)], alone)
-
-
-def check_pooled(q, k, v, pool, tokens, **options):
-    options |= {"pool": pool, "tokens": tokens, "return_lse": True}
-    expected = partial(reference.attention, causal=True, **options)
-    compare(partial(pooled_attention, **options), expected, q, k, v, noise=cancellation_noise(q, v))
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ void mbarrier_wait(uint32_t barrier, uint32_t parity);
 void tma_load(uint32_t to, const TensorMap *map, uint32_t barrier, const int *inner_first);
 void tma_store(const TensorMap *map, uint32_t from, const int *inner_first);
 void bulk_load(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier);
+void bulk_add_floats(void *to, uint32_t from, uint32_t bytes);
 
 // products.cpp
 void mma(bool half, float *d, const uint32_t *a, uint32_t b0, uint32_t b1);

@@ -120,6 +120,13 @@ void bulk_load(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier) 
   });
 }
 
+void bulk_add_floats(void *to, uint32_t from, uint32_t bytes) {
+  check_global(to, bytes);
+  defer(STORES, [=, terms = (const float *)shared_pointer(from, bytes, 16)] {
+    for (uint32_t i = 0; i < bytes / 4; i++) ((float *)to)[i] += terms[i];
+  });
+}
+
 }  // namespace emulator
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, int rank, void *data,

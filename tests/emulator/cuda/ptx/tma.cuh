@@ -3,6 +3,7 @@
 
 #include "cuda/types.cuh"
 
+using emulator::bulk_add_floats;
 using emulator::bulk_load;
 
 DEVICE void prefetch_tensor_map(const TensorMap *) {}

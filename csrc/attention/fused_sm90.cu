@@ -1,0 +1,259 @@
+// The whole backward in one pass on Hopper, for head sizes from 65 to 128: five products, where
+// the two passes take seven, but sums whose order varies.
+//
+// It is KEY_GRADIENT with one query head to a tile, so that the blocks in flight share that head's
+// q, dout and dq in L2. In each step both warpgroups also leave their dS' in shared memory. Each
+// then forms half the columns of dS k over all 128 keys, and adds them to fp32 sums of dq by bulk
+// reductions. A last kernel rounds the sums. The heads of a group add up dk and dv by atomics.
+#include "attention/resident_sm90.cuh"
+#include "cuda/ptx/mma.cuh"
+
+using Fused = Shape<KEY_GRADIENT, MAX_FUSED_BWD, 128, 64, 1, 3, 1>;
+
+// A warp's 16 x 64 sums of dq, in the order in which its lanes hold them.
+struct WarpSums {
+  float4 fours[8][32];
+};
+
+// Those of 64 queries. Each sequence has tiles of its own, numbered as in sequences.h.
+struct TileSums {
+  WarpSums warps[Fused::PANELS * 4];
+};
+
+struct FusedParams {
+  HopperParams hopper;
+  TileSums *sums;  // [B, HQ, tiles]
+  int tiles;
+};
+
+struct Exchange {
+  Shared<Fused> pipeline;
+  uint64_t written[2];
+  // A warpgroup is never two steps ahead of the other, whose dS' it needs, so two buffers do.
+  __align__(1024) char ds[2][Fused::ROWS * Fused::COLUMNS * 2];
+  TileSums staging;
+};
+
+DEVICE Exchange &exchange() { return *(Exchange *)dynamic_shared(); }
+
+DEVICE int64_t first_sums(const Problem &p, const Tile &t, int tiles) {
+  const int first = given(&p.a.cu_q) ? t.s.q_start / Fused::COLUMNS + t.sequence : 0;
+  return (t.s.batch * p.a.q.shape[2] + t.head) * tiles + first;
+}
+
+// The keys past the end are zeros, but their weights can be infinite and would spoil dq.
+DEVICE void hide_missing_keys(const Tile &tile, int warp, Step *step, Visible *visible) {
+  if (tile.row + Fused::ROWS <= tile.s.k_length) return;
+  step->flags |= EDGE;
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+    if (tile.row + 16 * warp + lane_index() / 4 + 8 * half >= tile.s.k_length)
+      visible->halves[half] = 0;
+  }
+}
+
+template <typename T>
+DEVICE void share_gradients(const Operand<T, Fused::COLUMNS> &ds, const Consumer &c) {
+  const uint32_t rows = shared_address(exchange().ds[c.steps % 2]) + c.warp * 16 * Fused::ROW_BYTES;
+#pragma unroll
+  for (int cell = 0; cell < Fused::COLUMNS / CELL; cell++) {
+    store_matrices(rows + swizzled(lane_index() % 16, 2 * cell + lane_index() / 16),
+                   ds.words + 4 * cell);
+  }
+  fence_async_proxy();
+  mbarrier_arrive(shared_address(&exchange().written[c.steps % 2]));
+}
+
+// Starts dq = dS k for the warpgroup's panel of k.
+template <typename T>
+DEVICE void start_query_gradient(float *dq, const Consumer &c) {
+  constexpr int PANEL_BYTES = Fused::ROWS * Fused::ROW_BYTES;
+  const uint64_t ds = matrix_descriptor(shared_address(exchange().ds[c.steps % 2]), PANEL_BYTES);
+  const uint64_t k = matrix_descriptor(
+      shared_address(exchange().pipeline.owned[0][0]) + c.warp / 4 * PANEL_BYTES, PANEL_BYTES);
+#pragma unroll
+  for (int key = 0; key < Fused::ROWS; key += CELL) {
+    wgmma_shared<T, Fused::PANEL, true, true>(dq, advance_descriptor(ds, key * Fused::ROW_BYTES),
+                                              advance_descriptor(k, key * Fused::ROW_BYTES),
+                                              key > 0);
+  }
+}
+
+// The warp's staging memory, once the last reduction has read it.
+DEVICE WarpSums &free_staging(int warp) {
+  bulk_wait_read<0>();
+  __syncwarp();
+  return exchange().staging.warps[warp];
+}
+
+DEVICE void add_to_sums(TileSums *to, int warp, const float *dq) {
+  WarpSums &staging = free_staging(warp);
+#pragma unroll
+  for (int i = 0; i < 8; i++)
+    staging.fours[i][lane_index()] =
+        make_float4(dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]);
+  fence_async_proxy();
+  __syncwarp();
+  if (lane_index() == 0) {
+    bulk_add_floats(&to->warps[warp], shared_address(&staging), sizeof staging);
+    bulk_commit();
+  }
+  __syncwarp();
+}
+
+// Adds a query head's share to dk or dv, which are fp32 with padded rows.
+DEVICE void add_to_group(const Problem &p, const Tile &t, int warp, int output, const float *x) {
+  const Tensor *out = pass_output(p, KEY_GRADIENT, output);
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+    const int row = t.row + 16 * warp + lane_index() / 4 + 8 * half;
+    if (!given(out) || row >= t.s.k_length) continue;
+    float *to = (float *)out->data + fragment_column(0) +
+                offset_of(out, t.s.batch, t.s.k_start + row, own_head<KEY_GRADIENT>(p, t));
+#pragma unroll
+    for (int i = 2 * half; i < Fused::WIDTH / 2; i += 4) {
+      if (fragment_column(i) < (int)out->shape[3]) atomic_add_pair(to + i / 4 * 8, x[i], x[i + 1]);
+    }
+  }
+}
+
+template <typename T>
+DEVICE void fused_tile(const FusedParams &params, Shared<Fused> &shared, const Tile &tile,
+                       Consumer *c) {
+  constexpr Pass PASS = KEY_GRADIENT;
+  constexpr int COLUMNS = Fused::COLUMNS;
+  const Problem &p = params.hopper.problem;
+  float out[2][Fused::WIDTH / 2] = {};
+
+  for (bool last = false; !last; c->steps++) {
+    float s[COLUMNS / 2], dp[COLUMNS / 2];
+    await(shared.step_ring, c->steps);
+    await(shared.second_ring, c->steps);
+    wgmma_fence();
+    start_products<T>(s, shared, *c, 0);
+    wgmma_commit();
+    start_products<T>(dp, shared, *c, 1);
+    wgmma_commit();
+    Step step = read_step(shared.steps[c->steps % Fused::STAGES]);
+    last = step.flags & LAST_STEP;
+    const Place at = {tile, step, c->warp};
+    Visible visible = find_visible<PASS, COLUMNS>(p, at);
+    hide_missing_keys(tile, c->warp, &step, &visible);
+    Statistics stats = {{}, {}, shared.statistics[c->steps % Fused::STAGES]};
+    wgmma_wait<1>();
+    hold_registers(s);
+    begin_gradient<PASS>(p, at, visible, stats, s);
+    wgmma_wait<0>();
+    hold_registers(dp);
+    finish_gradient<T, PASS>(p, at, visible, &stats, s, dp);
+
+    Operand<T, COLUMNS> weights[2];
+    round_fragment(&weights[0], dp);
+    round_fragment(&weights[1], s);
+    share_gradients(weights[0], *c);
+    hold_registers(out[0]), hold_registers(out[1]);
+    wgmma_fence();
+    start_weighted<T>(out[0], weights[0], shared, c->steps, 0);
+    start_weighted<T>(out[1], weights[1], shared, c->steps, 1);
+    wgmma_commit();
+    float dq[Fused::PANEL / 2];
+    mbarrier_wait(shared_address(&exchange().written[c->steps % 2]), c->steps / 2 % 2);
+    wgmma_fence();
+    start_query_gradient<T>(dq, *c);
+    wgmma_commit();
+    wgmma_wait<1>();
+    hold_registers(out[0]), hold_registers(out[1]);
+    release(shared.step_ring, c->steps);
+    release(shared.second_ring, c->steps);
+    const int query = cell_start(step, 0);
+    TileSums *sums = params.sums + first_sums(p, tile, params.tiles) + (unsigned)query / COLUMNS;
+    wgmma_wait<0>();
+    hold_registers(dq);
+    if (query < tile.s.q_length) add_to_sums(sums, c->warp, dq);
+  }
+
+  const float factors[2] = {p.scale, p.scale};
+  scale_rows(out[0], factors);
+  // The other warpgroup may still be reading k, so the outputs cannot be staged there.
+  char *staging = (char *)&free_staging(c->warp);
+#pragma unroll
+  for (int output = 0; output < 2; output++) {
+    if (p.splits.value > 1) {
+      add_to_group(p, tile, c->warp, output, out[output]);
+    } else {
+      store_output<T, PASS, Fused::WIDTH>(p, tile, c->warp, output, 0, out[output], staging);
+    }
+  }
+}
+
+template <typename T>
+static __global__ void __launch_bounds__(Fused::THREADS, 1)
+    fused_backward(const __grid_constant__ FusedParams params) {
+  if (threadIdx.x < 2)
+    mbarrier_init(shared_address(&exchange().written[threadIdx.x]), 2 * Fused::ROWS);
+  run_pipeline<Fused>(params.hopper, [&](Shared<Fused> &shared, const Tile &tile, Consumer *c) {
+    fused_tile<T>(params, shared, tile, c);
+  });
+}
+
+struct RoundingParams {
+  Problem problem;
+  const TileSums *sums;
+};
+
+template <typename T>
+static __global__ void __launch_bounds__(32 * COUNT_OF(TileSums().warps))
+    round_sums(const __grid_constant__ RoundingParams params) {
+  const Problem &p = params.problem;
+  Tile tile;
+  if (!find_tile<QUERY_GRADIENT, Fused::COLUMNS>(p, blockIdx.x, &tile)) return;
+  const int warp = threadIdx.x / 32;
+  const WarpSums &sums =
+      params.sums[first_sums(p, tile, p.schedule.tiles) + tile.row / Fused::COLUMNS].warps[warp];
+  float dq[Fused::PANEL / 2];
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    const float4 four = __ldcs(&sums.fours[i][lane_index()]);
+    dq[4 * i] = four.x, dq[4 * i + 1] = four.y, dq[4 * i + 2] = four.z, dq[4 * i + 3] = four.w;
+  }
+  const float factors[2] = {p.scale, p.scale};
+  scale_rows(dq, factors);
+  store_output<T, QUERY_GRADIENT, Fused::PANEL>(p, tile, warp % 4, 0, warp / 4 * Fused::PANEL, dq,
+                                                dynamic_shared() + warp * 16 * Fused::ROW_BYTES);
+}
+
+// Replaces a gradient by zeroed fp32 scratch of its shape.
+static Status start_group_sums(Tensor *gradient, const Call *call) {
+  if (!given(gradient)) return OK;
+  const Tensor model = *gradient;
+  const int64_t bytes = plan_tensor(F32, 4, model.shape, gradient);
+  TRY(scratch(call, bytes, &gradient->data));
+  return cuda_zero(call, gradient->data, bytes);
+}
+
+Status attention_fused_sm90(const Problem &queries, const Problem &keys, const Call *call) {
+  static_assert(sizeof(Exchange) <= 227 * 1024, "too much shared memory");
+  RoundingParams rounding = {queries};
+  TRY(plan_schedule(&rounding.problem, QUERY_GRADIENT, Fused::COLUMNS, Fused::COLUMNS, call));
+  const Schedule &order = rounding.problem.schedule;
+  FusedParams params = {{{}, {}, keys}, nullptr, order.tiles};
+  const int64_t bytes = order.items * (int64_t)sizeof(TileSums);
+  TRY(scratch(call, bytes, (void **)&params.sums));
+  TRY(cuda_zero(call, params.sums, bytes));
+  rounding.sums = params.sums;
+
+  Problem *p = &params.hopper.problem;
+  const bool grouped = p->group.value > 1;
+  p->splits = p->group, p->split_heads = 1;
+  if (grouped) TRY(start_group_sums(&p->a.dk, call));
+  if (grouped) TRY(start_group_sums(&p->a.dv, call));
+  Grid grid = {0, Fused::THREADS, sizeof(Exchange)};
+  TRY(plan_hopper(&params.hopper, KEY_GRADIENT, Fused::ROWS, Fused::COLUMNS, Fused::PANEL, 1, call,
+                  &grid.blocks));
+  TRY(WITH_HALF_TYPE(p->a.q.dtype, launch<fused_backward<T>>(call, grid, params)));
+
+  grid = {order.items, 32 * COUNT_OF(params.sums->warps), sizeof(TileSums) / 2};
+  TRY(WITH_HALF_TYPE(p->a.q.dtype, launch<round_sums<T>>(call, grid, rounding)));
+  if (grouped && given(&p->a.dk)) TRY(cuda_copy(call, &keys.a.dk, &p->a.dk));
+  return grouped && given(&p->a.dv) ? cuda_copy(call, &keys.a.dv, &p->a.dv) : OK;
+}
