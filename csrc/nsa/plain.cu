@@ -1,54 +1,12 @@
 // Selection without tensor cores: exact in fp32, and able to read any layout.
 //
-// A warp holds one line of up to 256 elements, eight to a lane. For o and dq that is a query head,
-// which walks its keys; for dk and dv it is a key, which walks the rows of an item.
+// A warp holds one line. For o and dq that is a query head, which walks its keys; for dk and dv it
+// is a key, which walks the rows of an item.
 #include "cuda/launch.cuh"
-#include "cuda/reduce.cuh"
+#include "nsa/lines.cuh"
 #include "nsa/plan.cuh"
-#include "nsa/runs.cuh"
 
-constexpr int WARPS = 8, THREADS = 32 * WARPS, SHARE = NSA_MAX_HEAD_SIZE / 32;
-
-struct Line {
-  float x[SHARE];
-};
-
-// Calls visit(i, column) for this lane's elements of a line.
-template <typename Visit>
-DEVICE void for_share(int64_t width, Visit visit) {
-#pragma unroll
-  for (int i = 0; i < SHARE; i++) {
-    const int column = 32 * i + threadIdx.x % 32;
-    if (column < width) visit(i, column);
-  }
-}
-
-DEVICE Line load_line(const Tensor &t, HeadRow row) {
-  Line line = {};
-  const int64_t offset = offset_of(t, row);
-  for_share(t.shape[3],
-            [&](int i, int c) { line.x[i] = load_float(&t, offset + c * t.stride[3]); });
-  return line;
-}
-
-DEVICE void store_line(const Tensor &t, HeadRow row, const Line &line) {
-  const int64_t offset = offset_of(t, row);
-  for_share(t.shape[3],
-            [&](int i, int c) { store_float(&t, offset + c * t.stride[3], line.x[i]); });
-}
-
-DEVICE float dot(const Line &a, const Line &b) {
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < SHARE; i++) sum += a.x[i] * b.x[i];
-  return warp_sum(sum);
-}
-
-// to = keep * to + factor * from
-DEVICE void mix(Line &to, float keep, float factor, const Line &from) {
-#pragma unroll
-  for (int i = 0; i < SHARE; i++) to.x[i] = keep * to.x[i] + factor * from.x[i];
-}
+constexpr int WARPS = 8, THREADS = 32 * WARPS;
 
 // Calls visit(k, v) for each key that a row sees.
 template <typename Visit>
@@ -79,17 +37,7 @@ static __global__ void __launch_bounds__(THREADS)
     mix(o, decay, weight, v);
     total = total * decay + weight, peak = next;
   });
-  mix(o, total == 0 ? 0 : 1 / total, 0, {});
-  if (threadIdx.x % 32 == 0) store_float(&p.lse, offset_of(p.lse, row), peak + logf(total));
-  store_line(p.branches[0].o, row, o);
-  if (!is_padding(&p.cu_q, row.token, p.q.shape[1])) {
-    mix(o, gate_of(p.branches[0], row), 0, {});
-    for (int b = 1; b < BRANCHES; b++) {
-      const Branch &branch = p.branches[b];
-      if (given(&branch.o)) mix(o, 1, gate_of(branch, row), load_line(branch.o, row));
-    }
-  }
-  store_line(p.out, row, o);
+  write_line(p, row, o, peak, total);
 }
 
 struct Query {

@@ -1,12 +1,14 @@
 // Sizes selection's work on CUDA, and launches its kernels chunk by chunk.
 #include "nsa/plan.cuh"
 
+#include "core/trials.h"
 #include "cuda/device.h"
 
 constexpr int64_t SCRATCH_BYTES = 1 << 30;  // of weights
 constexpr int64_t WINDOW_BYTES = 12 << 20;  // of queries, and in backward of dout too
-constexpr int FEWEST_DENSE_ROWS =
-    32;  // per sequence; decoding has too few tiles to fill the device
+constexpr int64_t SPLIT_BYTES = 128 << 20;
+// Per sequence. Decoding has too few tiles to fill the device, and few pairs that share a piece.
+constexpr int FEWEST_DENSE_ROWS = 32, MOST_SPLIT_ROWS = 4;
 constexpr int FEWEST_ITEM_ROWS = 256, MOST_ITEM_ROWS = 4096, ITEMS_PER_MULTIPROCESSOR = 8;
 
 // The tensor-core kernels address a head's rows by 32-bit counts of 16 bytes.
@@ -144,15 +146,18 @@ static Status select_blend(const Plan *plan, const Call *call, bool forward) {
   return select_blend_sm80(plan, call, forward);
 }
 
+static int64_t packed_sequences(const SelectParams *p) {
+  return given(&p->cu_q) ? sequence_count(&p->cu_q) : 1;
+}
+
 // The first position at which gathering is cheaper than dense attention, or 0 if the dense kernel
 // cannot serve the call. The costs are cycles of an H100's multiprocessor.
 static int dense_limit(const SelectParams *p, const Call *call) {
   const int64_t group = group_size(&p->q, &p->k), slots = p->indices.shape[3];
-  const int64_t sequences = given(&p->cu_q) ? sequence_count(&p->cu_q) : 1;
   const bool fits = group >= FEWEST_DENSE_HEADS && group <= 64 && slots <= MOST_DENSE_SLOTS &&
                     p->block >= MAX_PIECE && p->k.shape[3] <= 128 && p->v.shape[3] <= 128;
   if (call->path != PATH_SM90 || !fits || !((float)p->scale > 1e-30F) ||
-      p->q.shape[1] < FEWEST_DENSE_ROWS * sequences)
+      p->q.shape[1] < FEWEST_DENSE_ROWS * packed_sequences(p))
     return 0;
   if (!suits_tma(&p->q) || !suits_tma(&p->k) || !suits_tma(&p->v)) return 0;
   const int64_t pair_cost = 240 * ceil_div(group, 16) + 17 * group;
@@ -163,6 +168,9 @@ static int dense_limit(const SelectParams *p, const Call *call) {
 Status select_fwd_cuda(SelectParams *p, const Call *call) {
   TRY(align_inputs(p, call));
   if (!on_tensor_cores(p)) return select_plain_fwd(p, call);
+  if (p->q.shape[1] <= MOST_SPLIT_ROWS * packed_sequences(p) &&
+      split_scratch_bytes(p) <= SPLIT_BYTES && take_trial(TRIAL_SPLIT_SELECTION))
+    return select_split(p, call);
   Plan plan = {};
   plan.p = *p;
   plan.dense_limit = dense_limit(p, call);

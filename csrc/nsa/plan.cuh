@@ -5,8 +5,7 @@
 // work shares both queries and keys. The kernels therefore make two passes:
 //
 //   by piece (scores.cuh, key_gradients.cuh): one piece meets the gathered queries that chose it,
-//   and
-//     each pair's weights (probabilities, or score gradients) go to scratch memory;
+//     and each pair's weights (probabilities, or score gradients) go to scratch memory;
 //   by token (blend.cuh): neighbouring tokens multiply their weights by the values (or keys), and
 //     share one load of each piece that any of them chose.
 //
@@ -119,6 +118,9 @@ Status select_key_gradients_sm90(const Plan *plan, const Call *call);
 Status select_streamed_key_gradients_sm90(const Plan *plan, const Call *call);
 Status select_blend_sm80(const Plan *plan, const Call *call, bool forward);
 Status select_blend_sm90(const Plan *plan, const Call *call, bool forward);
+// Without a plan, for few rows.
+double split_scratch_bytes(const SelectParams *p);
+Status select_split(const SelectParams *p, const Call *call);
 // Without tensor cores, for fp32.
 Status select_plain_fwd(const SelectParams *p, const Call *call);
 Status select_plain_bwd(const Plan *plan, const Call *call);
