@@ -1,6 +1,7 @@
 // Checks a product, brings it into the kernels' form and chooses one.
 #include "blocksparse/matmul.h"
 
+#include "core/trials.h"
 #include "cuda/device.h"
 
 static Tensor flipped_if(const Tensor *t, bool flip) { return flip ? transposed(*t, 2, 3) : *t; }
@@ -157,6 +158,14 @@ static bool is_small(const Product *p) {
   return p->numbers && p->c.dtype != F32 && depth >= 1 && depth <= SMALL_DEPTH && products <= 8192;
 }
 
+// Whether sdd stores at most a sixth of the blocks, and those lie apart.
+static bool is_scattered(const Product *p) {
+  return p->sampled && p->numbers && p->plan.block < STEP_COLUMNS &&
+         6.0 * (double)p->c.shape[1] * p->plan.block * p->plan.block <=
+             (double)p->b.shape[1] * (double)p->a.shape[2] * (double)p->b.shape[3] &&
+         p->outline.run < STEP_COLUMNS;
+}
+
 static Status launch_product(const Product *p, const Call *call, bool hopper) {
   if (hopper) return ON_SM90((p->sampled ? sdd_sm90 : dsd_sm90)(p, call));
   return ON_CUDA((is_small(p) ? product_small : product_sm80)(p, call));
@@ -169,12 +178,13 @@ static Status product_cuda(Product *p, const Call *call) {
                       within_tma_limits(&result);
   TRY(p->sampled ? realign(call, &p->a, true) : make_compact(call, &p->a));
   TRY(realign(call, &p->b, true));
-  if (hopper && p->outline.run == CELL) TRY(prepare_short_runs(p, call));
+  const bool scattered = hopper && is_scattered(p) && take_trial(TRIAL_SCATTERED_SDD);
+  if (hopper && !scattered && p->outline.run == CELL) TRY(prepare_short_runs(p, call));
   if (p->sampled && !is_compact(&result)) {
     TRY(scratch_tensor(call, result.dtype, result.ndim, result.shape, &p->c));
   }
   if (!p->sampled && hopper) TRY(realign(call, &p->c, false));
-  TRY(launch_product(p, call, hopper));
+  TRY(scattered ? ON_SM90(sdd_scattered_sm90(p, call)) : launch_product(p, call, hopper));
   if (p->c.data == result.data) return OK;
   const bool flip = is_column_major(&p->c);
   return ON_CUDA(

@@ -45,6 +45,8 @@ enum { SMALL_DEPTH = 32 * CELL };
 Status product_small(const Product *p, const Call *call);
 Status dsd_sm90(const Product *p, const Call *call);
 Status sdd_sm90(const Product *p, const Call *call);
+// For blocks of 16 or 32, with `numbers`.
+Status sdd_scattered_sm90(const Product *p, const Call *call);
 
 // Copies a 16-bit matrix with aligned rows, a multiple of 16 long, into one whose aligned rows are
 // its columns. Those are written up to a multiple of 8.

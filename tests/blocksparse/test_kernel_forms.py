@@ -7,10 +7,8 @@ stores, and both kinds of stmatrix. A wrong convention fails exactly the cases t
 import pytest
 import torch
 
-from tests.blocksparse.common import flags_id, operand_shapes
-from thinops import blocksparse
+from tests.blocksparse.common import assert_exact, flags_id
 from thinops._extension import C
-from thinops.reference import blocksparse as reference
 
 pytestmark = pytest.mark.usefixtures("tiled")
 
@@ -30,14 +28,6 @@ def multiprocessors(device):
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).multi_processor_count
     return 4  # the emulator's
-
-
-def assert_exact(pattern, block, mode, flags, batch, free, device):
-    shapes = operand_shapes(pattern, block, mode, flags, batch, free)
-    a, b = (torch.randint(-1, 2, shape, device=device).half() for shape in shapes)
-    expected = reference.matmul(a.float(), b.float(), pattern, block, mode, *flags)
-    actual = blocksparse.matmul(pattern, block, mode, None, *flags)(a, b)
-    torch.testing.assert_close(actual.float(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("plan", PLANS)

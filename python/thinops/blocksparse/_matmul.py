@@ -86,13 +86,15 @@ def _check_out(out: Tensor, result: Tensor) -> None:
 
 def _plan(pattern: Pattern, block: int, transposed: bool = False) -> Plan:
     tables, outline = C.plan_product(pattern, block, transposed)
-    return (*tables, *outline, _number_blocks(pattern))
+    # Only the kernels for small products and for scattered blocks look up a block by its place.
+    scattered = (
+        not transposed and outline[0] < 64 and pattern.size <= 64 * np.count_nonzero(pattern)
+    )
+    numbers = _number_blocks(pattern) if pattern.size <= 8192 or scattered else None
+    return (*tables, *outline, numbers)
 
 
-def _number_blocks(pattern: Pattern) -> NDArray[np.int32] | None:
-    """The table of the kernel for small products, if the layout is small enough to have any."""
-    if pattern.size > 8192:
-        return None
+def _number_blocks(pattern: Pattern) -> NDArray[np.int32]:
     rows = pattern.reshape(pattern.shape[0] * pattern.shape[1], pattern.shape[2])
     return np.where(rows, rows.cumsum().reshape(rows.shape) - 1, -1).astype(np.int32)
 
