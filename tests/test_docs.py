@@ -5,6 +5,7 @@ import re
 import pytest
 
 import thinops
+from tools import chart
 from tools.extension import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -41,3 +42,8 @@ def test_links(page):
         target = page.parent / file if file else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+def test_the_chart_shows_the_readmes_table():
+    rows = chart.read_rows((ROOT / "README.md").read_text())
+    assert rows and chart.CHART.read_text() == chart.draw(rows), "run python -m tools.chart"
