@@ -1,10 +1,10 @@
 // The pass by token: o = sum over slots of weights x values, or dq = scale * sum of weights x keys.
 //
 // A block of threads takes *tiles* in turn: 15 warps' rows, and up to 128 columns. A warp's 16 rows
-// are heads of one token, or of two when a group has at most 8, and its lanes stand for their
-// slots. A 16th warp streams the pieces that any of them chose, in rising order, through ring.cuh.
-// More slots than lanes take further rounds. Weights go from global memory to registers, a pair
-// ahead.
+// are heads of one token, or of two in an unpacked batch with groups of at most 8, and its lanes
+// stand for their slots. A 16th warp streams the pieces that any of them chose, in rising order,
+// through ring.cuh. More slots than lanes take further rounds. Weights go from global memory to
+// registers, a pair ahead.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -307,7 +307,9 @@ static Status launch_blend(const Plan *plan, const Call *call, bool forward) {
   const int room = (TMA ? call->shared_bytes : 99 * 1024) - (int)sizeof(RingHeader);
   const int stage_bytes = (matrix->shape[3] > PANEL ? 2 : 1) * plan->piece * PANEL_ROW_BYTES;
   params.ring = {(int)min64(room / stage_bytes, MOST_STAGES), stage_bytes, plan->piece};
-  params.token_warps = plan->group <= 8 ? 0 : (int)ceil_div(plan->group, 16);
+  // Two tokens of a warp meet each other's pieces with weights of zero, and 0 * NaN must not carry
+  // one packed sequence into the next.
+  params.token_warps = plan->group <= 8 && !given(&p.cu_q) ? 0 : (int)ceil_div(plan->group, 16);
   params.by_token_warps = make_divisor(max64(params.token_warps, 1));
   const int64_t warps = params.token_warps ? (int64_t)plan->window_tokens * params.token_warps
                                            : ceil_div(plan->window_tokens, 2);

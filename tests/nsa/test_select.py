@@ -78,6 +78,19 @@ def test_packed_documents_among_nans(device):
     torch.testing.assert_close(with_gradients(function, q, k, v), expected)
 
 
+@pytest.mark.parametrize(("group", "block_size"), [(2, 32), (8, 64), (16, 32)])
+@pytest.mark.parametrize("lengths", [[33, 31], [33]], ids=str)
+def test_a_nan_stays_in_its_document(device, group, block_size, lengths):
+    """The first document has an odd length, and every one of its rows sees the NaN."""
+    q, k, v = qkv(device, BF16, 64, group=group, k=16)
+    options = {"block_size": block_size, "cu_seqlens": offsets(lengths, device)}
+    function = partial(nsa.select, block_indices=same_indices(q, k, [0]), **options)
+    expected = with_gradients(function, q, k, v)
+    k[:, 0] = v[:, 0] = torch.nan
+    for actual, clean in zip(with_gradients(function, q, k, v), expected, strict=True):
+        torch.testing.assert_close(actual[:, 33:], clean[:, 33:])
+
+
 def test_packed_documents_that_are_all_dense(device, deterministic):
     q, k, v = qkv(device, BF16, 100, group=4, k=16)
     check_select(q, k, v, any_indices(q, k, 3, 64), cu_seqlens=offsets([70, 30], device))
