@@ -139,10 +139,12 @@ static Status split_groups(Problem *p, const Call *call) {
   return OK;
 }
 
+// Each sequence pads the sums of dq to a multiple of 64 rows, so very short ones are left out.
 static bool can_fuse(const Problem &p, const Call *call) {
-  const int64_t width = widest_head(p);
+  const int64_t width = widest_head(p),
+                sequences = given(&p.a.cu_q) ? sequence_count(&p.a.cu_q) : 1;
   return on_hopper(p, call) && !p.a.deterministic && !p.correction && !given(&p.a.pattern) &&
-         width > MAX_FUSED_BWD / 2 && width <= MAX_FUSED_BWD;
+         width > MAX_FUSED_BWD / 2 && width <= MAX_FUSED_BWD && p.a.q.shape[1] >= 32 * sequences;
 }
 
 static Status run_fused_pass(Problem queries, const Call *call) {

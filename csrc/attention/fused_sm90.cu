@@ -86,6 +86,7 @@ DEVICE WarpSums &free_staging(int warp) {
   return exchange().staging.warps[warp];
 }
 
+// `to` is NULL for a step that is all padding.
 DEVICE void add_to_sums(TileSums *to, int warp, const float *dq) {
   WarpSums &staging = free_staging(warp);
 #pragma unroll
@@ -94,7 +95,7 @@ DEVICE void add_to_sums(TileSums *to, int warp, const float *dq) {
         make_float4(dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]);
   fence_async_proxy();
   __syncwarp();
-  if (lane_index() == 0) {
+  if (to && lane_index() == 0) {
     bulk_add_floats(&to->warps[warp], shared_address(&staging), sizeof staging);
     bulk_commit();
   }
@@ -146,6 +147,8 @@ DEVICE void fused_tile(const FusedParams &params, Shared<Fused> &shared, const T
     wgmma_wait<0>();
     hold_registers(dp);
     finish_gradient<T, PASS>(p, at, visible, &stats, s, dp);
+    // Keys that no query sees may be spare memory, and hold anything.
+    if (RARELY(!(step.flags & FIRST_HALF_LIVE << c->warp / 4))) clear_fragment(dp);
 
     Operand<T, COLUMNS> weights[2];
     round_fragment(&weights[0], dp);
@@ -153,7 +156,6 @@ DEVICE void fused_tile(const FusedParams &params, Shared<Fused> &shared, const T
     share_gradients(weights[0], *c);
     hold_registers(out[0]), hold_registers(out[1]);
     wgmma_fence();
-    start_weighted<T>(out[0], weights[0], shared, c->steps, 0);
     start_weighted<T>(out[1], weights[1], shared, c->steps, 1);
     wgmma_commit();
     float dq[Fused::PANEL / 2];
@@ -161,15 +163,17 @@ DEVICE void fused_tile(const FusedParams &params, Shared<Fused> &shared, const T
     wgmma_fence();
     start_query_gradient<T>(dq, *c);
     wgmma_commit();
+    start_weighted<T>(out[0], weights[0], shared, c->steps, 0);  // runs while dq is sent off
+    wgmma_commit();
+    const int query = cell_start(step, 0);
+    TileSums *sums = params.sums + first_sums(p, tile, params.tiles) + (unsigned)query / COLUMNS;
     wgmma_wait<1>();
+    hold_registers(dq);
+    add_to_sums(query < tile.s.q_length ? sums : nullptr, c->warp, dq);
+    wgmma_wait<0>();
     hold_registers(out[0]), hold_registers(out[1]);
     release(shared.step_ring, c->steps);
     release(shared.second_ring, c->steps);
-    const int query = cell_start(step, 0);
-    TileSums *sums = params.sums + first_sums(p, tile, params.tiles) + (unsigned)query / COLUMNS;
-    wgmma_wait<0>();
-    hold_registers(dq);
-    if (query < tile.s.q_length) add_to_sums(sums, c->warp, dq);
   }
 
   const float factors[2] = {p.scale, p.scale};

@@ -158,10 +158,10 @@ static bool is_small(const Product *p) {
   return p->numbers && p->c.dtype != F32 && depth >= 1 && depth <= SMALL_DEPTH && products <= 8192;
 }
 
-// Whether sdd stores at most a sixth of the blocks, and those lie apart.
+// Whether sdd stores at most an eighth of the blocks, and those lie apart.
 static bool is_scattered(const Product *p) {
   return p->sampled && p->numbers && p->plan.block < STEP_COLUMNS &&
-         6.0 * (double)p->c.shape[1] * p->plan.block * p->plan.block <=
+         8.0 * (double)p->c.shape[1] * p->plan.block * p->plan.block <=
              (double)p->b.shape[1] * (double)p->a.shape[2] * (double)p->b.shape[3] &&
          p->outline.run < STEP_COLUMNS;
 }

@@ -5,7 +5,7 @@
 #include "nsa/lines.cuh"
 #include "nsa/scores.cuh"
 
-constexpr int TILE_HEADS = 64, MERGE_WARPS = 4;
+constexpr int TILE_HEADS = 64, MERGE_WARPS = 4, MERGED_AT_ONCE = 8;
 
 struct SplitParams {
   SelectParams p;
@@ -86,11 +86,23 @@ static __global__ void __launch_bounds__(32 * MERGE_WARPS)
   for (int slot = lane_index(); slot < params.slots; slot += 32) peak = fmaxf(peak, peaks[slot].x);
   peak = warp_max(peak);
   Line o = {};
-#pragma unroll 4
-  for (int slot = 0; slot < params.slots; slot++, sums += width) {
-    const float factor = fast_exp2(peaks[slot].x - peak);
-    total += factor * peaks[slot].y;
-    for_share(width, [&](int i, int column) { o.x[i] += factor * sums[column]; });
+  for (int first = 0; first < params.slots; first += MERGED_AT_ONCE) {
+    // Every load comes before any use, so that their latencies overlap.
+    Line parts[MERGED_AT_ONCE] = {};
+    float2 own[MERGED_AT_ONCE];
+#pragma unroll
+    for (int n = 0; n < MERGED_AT_ONCE; n++) {
+      const bool exists = first + n < params.slots;
+      const float *part = sums + (int64_t)(first + n) * width;
+      own[n] = exists ? peaks[first + n] : make_float2(LOWEST_PEAK, 0);
+      for_share(exists ? width : 0, [&](int i, int column) { parts[n].x[i] = part[column]; });
+    }
+#pragma unroll
+    for (int n = 0; n < MERGED_AT_ONCE; n++) {
+      const float factor = fast_exp2(own[n].x - peak);
+      total += factor * own[n].y;
+      mix(o, 1, factor, parts[n]);
+    }
   }
   write_line(p, head_row(p.q, number), o, peak * LN_2, total);
 }

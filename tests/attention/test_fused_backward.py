@@ -33,7 +33,7 @@ def test_head_sizes_and_groups(device, trial, dtype, heads, kv_heads, size, v_si
 
 @settings(max_examples=12)
 @given(
-    tq=st.integers(1, 330),
+    tq=st.integers(32, 330),
     tk=st.integers(1, 330),
     heads=st.integers(1, 2),
     window=st.tuples(*[st.none() | st.integers(0, 150)] * 2),
@@ -55,6 +55,17 @@ def test_packed_sequences(device, trial, heads):
     assert trial() == 1
 
 
+def test_spare_keys_may_hold_anything(device, trial):
+    q, k, v = qkv(device, BF16, 70, 90, size=128)
+    k[:, 70:] = v[:, 70:] = torch.nan
+    o, dq, dk, dv = results(
+        q, k, v, cu_seqlens=(offsets([70, 0], device), offsets([70, 20], device))
+    )
+    assert o.isfinite().all() and dq.isfinite().all()
+    assert not dk[:, 70:].any() and not dv[:, 70:].any()
+    assert trial() == 1
+
+
 def test_pooled_keys(device, trial):
     check_pooled(*qkv(device, BF16, 300, 150, size=128), 2, 300)
     assert trial() == 1
@@ -62,7 +73,7 @@ def test_pooled_keys(device, trial):
 
 def test_very_low_scores_beside_missing_keys(device, trial):
     """The zeros that pad the last tile of keys then have weights beyond fp32's range."""
-    q, k, v = qkv(device, BF16, 20, 30, size=128)
+    q, k, v = qkv(device, BF16, 40, 30, size=128)
     q[..., 0], k[..., 0] = 48, -48
     fused = results(q, k, v)
     assert trial() == 1
@@ -81,10 +92,11 @@ def test_without_dk_or_dv(device, trial, unwanted):
     assert trial() == 2
 
 
-def test_layouts_and_biases_keep_two_passes(device, trial):
+def test_layouts_biases_and_short_queries_keep_two_passes(device, trial):
     inputs = qkv(device, BF16, 70, size=128)
     check(*inputs, layout=random_layout(1, 70, 70, 32))
     check(*inputs, mask=torch.randn(70, 70).to(device))
+    check(*qkv(device, BF16, 31, 70, size=128))
     assert trial() == 0
 
 
