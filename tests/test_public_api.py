@@ -10,7 +10,7 @@ import torch
 
 import thinops
 
-CALLS = ("__call__", "forward")
+CALLS = ("__call__", "forward", "__len__")
 
 
 def signature(function):
@@ -24,8 +24,7 @@ def members(name, cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("thinops")]
     for member in sorted({member for base in ours for member in vars(base)}):
         if not (member.startswith("_") or hasattr(torch.nn.Module, member)) or member in CALLS:
-            value = getattr(cls, member)
-            yield f"{name}.{member}{signature(value) if callable(value) else ''}"
+            yield from describe(f"{name}.{member}", getattr(cls, member))
 
 
 def describe(name, value):

@@ -33,7 +33,7 @@ static Status check_operands(const AttentionParams *p) {
 }
 
 static Status check_numbers(AttentionParams *p) {
-  REQUIRE(isfinite((float)p->scale), "scale must be finite in float32, got %g", p->scale);
+  TRY(check_scale(p->scale));
   REQUIRE(p->softcap == 0 || (p->softcap > 0 && isnormal((float)p->softcap)),
           "softcap must be positive and finite in float32, got %g", p->softcap);
   REQUIRE(p->dropout_p >= 0 && (float)p->dropout_p < 1,
@@ -96,8 +96,7 @@ static Status broadcast_to_scores(const AttentionParams *p, Tensor *t) {
 
 static Status check_pattern(const AttentionParams *p) {
   if (!given(&p->pattern)) return OK;
-  REQUIRE(p->block == 16 || p->block == 32 || p->block == 64 || p->block == 128,
-          "the layout's block must be 16, 32, 64 or 128, got %" PRId64, p->block);
+  TRY(check_block("the layout's block", p->block));
   TRY(check_dtype(&p->pattern, DTYPE_BIT(BOOL)));
   TRY(CHECK_SHAPE(&p->pattern, "[HQ or 1, ceil(TQ / block), ceil(TK / block)]",
                   p->pattern.shape[0] == 1 ? 1 : p->q.shape[2], ceil_div(p->q.shape[1], p->block),

@@ -5,7 +5,7 @@
 static bool in_range(int64_t x, int64_t limit) { return x >= 0 && x <= limit; }
 
 Status check_layout_sizes(const LayoutSizes *layout) {
-  TRY(check_block(layout->block));
+  TRY(check_block("block", layout->block));
   const int64_t side = (1 << 30) / layout->block;
   REQUIRE(in_range(layout->heads, 1 << 30) && in_range(layout->rows, side) &&
               in_range(layout->columns, side) &&

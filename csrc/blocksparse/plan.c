@@ -18,12 +18,6 @@ typedef struct {
   int32_t panel_count, step_count;  // written so far
 } Planner;
 
-Status check_block(int64_t block) {
-  REQUIRE(block == 16 || block == 32 || block == 64 || block == 128,
-          "block must be 16, 32, 64 or 128, got %" PRId64, block);
-  return OK;
-}
-
 static int64_t count_stored(const Pattern *p) {
   int64_t count = 0;
   for (int64_t i = 0; i < p->heads * p->rows * p->columns; i++) count += p->stored[i];
@@ -31,7 +25,7 @@ static int64_t count_stored(const Pattern *p) {
 }
 
 static Status check_pattern(const Pattern *p) {
-  TRY(check_block(p->block));
+  TRY(check_block("block", p->block));
   const int64_t side = max64(p->rows, p->columns);
   REQUIRE(side < MAX_SIDE / p->block && p->heads < MAX_SIDE / max64(side, 1) &&
               count_stored(p) <= INT32_MAX / (p->block * p->block / CELL),

@@ -49,7 +49,6 @@ typedef struct {
 // Gives memory for the plan's next table, or NULL with an exception set.
 typedef int32_t *(*NewTable)(void *owner, int64_t rows, int64_t fields);
 
-Status check_block(int64_t block);
 // Makes the tables of panels, steps and tiles, for the matrix or its transpose.
 Status plan_product(const Pattern *pattern, bool transposed, NewTable new_table, void *owner,
                     Outline *outline);

@@ -1,6 +1,7 @@
 #include "core/check.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -130,4 +131,15 @@ Status check_offsets(const Call *call, const Tensor *offsets, int64_t batch, int
   REQUIRE(offsets->shape[0] >= 1, "%s must hold at least one offset, got none", offsets->name);
   REQUIRE(batch == 1, "%s needs a batch of 1, got %" PRId64, offsets->name, batch);
   return check_values(call, offsets, inspect_offsets, &rows);
+}
+
+Status check_scale(double scale) {
+  REQUIRE(isfinite((float)scale), "scale must be finite in float32, got %g", scale);
+  return OK;
+}
+
+Status check_block(const char *name, int64_t block) {
+  REQUIRE(block == 16 || block == 32 || block == 64 || block == 128,
+          "%s must be 16, 32, 64 or 128, got %" PRId64, name, block);
+  return OK;
 }

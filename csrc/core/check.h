@@ -36,4 +36,9 @@ Status check_values(const Call *call, const Tensor *t, Inspector inspect, const 
 // also start at 0, never fall and end at or before `rows`.
 Status check_offsets(const Call *call, const Tensor *offsets, int64_t batch, int64_t rows);
 
+// Of attention's scores.
+Status check_scale(double scale);
+// The side of a layout's blocks, or the keys in one of NSA's.
+Status check_block(const char *name, int64_t block);
+
 END_C

@@ -7,12 +7,6 @@
 // The weights of one token, 2 bytes for each key and head, must be numbered by 32 bits.
 #define MAX_TOKEN_WEIGHTS (1LL << 29)
 
-static Status check_block(int64_t block) {
-  REQUIRE(block == 16 || block == 32 || block == 64 || block == 128,
-          "block_size must be 16, 32, 64 or 128, got %" PRId64, block);
-  return OK;
-}
-
 static Status check_head_size(const Tensor *t) {
   REQUIRE(t->shape[3] >= 1 && t->shape[3] <= NSA_MAX_HEAD_SIZE,
           "%s must have a head size from 1 to %d, got %" PRId64, t->name, NSA_MAX_HEAD_SIZE,
@@ -76,7 +70,7 @@ static Status check_slots(const SelectParams *p) {
   TRY(CHECK_SHAPE(&p->indices, "[B, TQ, H, S]", batch, rows, heads, ANY_SIZE));
   TRY(check_dtype(&p->counts, INDEX_DTYPES));
   TRY(CHECK_SHAPE(&p->counts, "[B, TQ, H]", batch, rows, heads));
-  TRY(check_block(p->block));
+  TRY(check_block("block_size", p->block));
   const int64_t most = MAX_TOKEN_WEIGHTS / p->block / (p->q.shape[2] / heads);
   REQUIRE(p->indices.shape[3] <= most, "%s must have at most %" PRId64 " slots, got %" PRId64,
           p->indices.name, most, p->indices.shape[3]);
@@ -90,6 +84,7 @@ static Status check_selection(const SelectParams *p, const Call *call) {
   TRY(CHECK_SHAPE(&p->v, "[B, TK, H, V]", k->shape[0], k->shape[1], k->shape[2], ANY_SIZE));
   TRY(check_head_size(&p->v));
   TRY(check_slots(p));
+  TRY(check_scale(p->scale));
   for (const Branch *branch = p->branches; branch < p->branches + BRANCHES; branch++) {
     TRY(check_like_output(&branch->o, p));
     TRY(check_per_head(&branch->gate, q, FLOAT_DTYPES));
@@ -172,8 +167,9 @@ Status nsa_pool(PoolParams *p, const Call *call) {
 Status nsa_topk(TopkParams *p, const Call *call) {
   const Tensor *q = &p->q, *k = &p->k;
   TRY(check_queries_and_keys(q, k));
-  TRY(check_block(p->block));
+  TRY(check_block("block_size", p->block));
   TRY(check_tokens(p->tokens));
+  TRY(check_scale(p->scale));
   TRY(check_per_head(&p->lse, q, DTYPE_BIT(F32)));
   TRY(check_offsets(call, &p->cu_q, q->shape[0], q->shape[1]));
   TRY(check_offsets(call, &p->cu_tokens, k->shape[0], p->tokens));

@@ -39,7 +39,7 @@ def information() -> Iterator[tuple[str, str]]:
         yield "cuda", "torch finds no device" if torch.version.cuda else "this torch has no CUDA"
     else:
         yield from ((f"cuda:{i}", describe_gpu(i)) for i in range(torch.cuda.device_count()))
-    for variable in ("THINOPS_PATH", "THINOPS_CHECK"):
+    for variable in ("THINOPS_PATH", "THINOPS_TRIALS", "THINOPS_CHECK"):
         if value := os.environ.get(variable):
             yield variable, value
 
@@ -65,7 +65,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.command == "info":
         for key, value in information():
-            print(f"{key:<14}{value}")
+            print(f"{key:<16}{value}")
     elif os.path.isfile(options.script):
         _script.run(options.script, options.arguments, options.real)
     else:

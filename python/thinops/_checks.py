@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 Offsets = Tensor | tuple[Tensor, Tensor]
+BLOCK_SIZES = (16, 32, 64, 128)
 
 
 def check_tensor(name: str, x: object, *axes: str) -> None:
@@ -23,6 +24,12 @@ def check_count(name: str, x: object, least: int = 0) -> None:
         raise TypeError(f"{name} must be an integer, got {type(x).__name__}")
     if x < least:
         raise ValueError(f"{name} must be at least {least}, got {x}")
+
+
+def check_block(name: str, block: object) -> None:
+    check_count(name, block)
+    if block not in BLOCK_SIZES:
+        raise ValueError(f"{name} must be 16, 32, 64 or 128, got {block}")
 
 
 def check_constant(name: str, x: object) -> None:
@@ -43,3 +50,22 @@ def offset_pair(cu_seqlens: Offsets | None) -> tuple[Tensor, Tensor] | tuple[Non
     for offsets in pair:
         check_tensor("cu_seqlens", offsets, "N + 1")
     return pair
+
+
+def check_heads(q: Tensor, k: Tensor, v: Tensor | None = None) -> None:
+    check_tensor("q", q, "B", "TQ", "HQ", "K")
+    check_tensor("k", k, "B", "TK", "H", "K")
+    if v is not None:
+        check_tensor("v", v, "B", "TK", "H", "V")
+
+
+def scale_or_default(scale: float | None, q: Tensor) -> float:
+    if scale is None:
+        return float((q.shape[3] or 1) ** -0.5)
+    check_constant("scale", scale)
+    return scale
+
+
+def check_group(group: object) -> None:
+    if not isinstance(group, torch.distributed.ProcessGroup):
+        raise TypeError(f"process_group must be a ProcessGroup, got {type(group).__name__}")

@@ -179,3 +179,9 @@ def test_damaged_tables_do_not_reach_outside_the_output(device, mode, density, s
         C.blocksparse_matmul(a, b, buffer[1], MODES.index(mode), *PLAIN, False, *plans.sizes, *plan)
     assert (buffer[::2] == 7).all()
     assert (buffer[1] != 7).any()
+
+
+@pytest.mark.parametrize("attribute", ["block", "shape", "nnz"])
+def test_attributes_cannot_be_set(attribute):
+    with pytest.raises(AttributeError):
+        setattr(Layout(torch.ones(2, 2), 16), attribute, 32)

@@ -28,7 +28,7 @@ def test_packing_both_ways(device, dtype, striding):
         x,
     )
     compare(
-        lambda x: blocksparse.densify_tensor(x, pattern, 32, -torch.inf),
+        lambda x: blocksparse.densify_tensor(x, pattern, 32, value=-torch.inf),
         lambda x: reference.densify(x, pattern, 32, -torch.inf),
         restride(packed.detach(), striding),
     )

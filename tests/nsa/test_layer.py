@@ -106,6 +106,7 @@ def test_a_reordered_cache_goes_on_without_a_mask(layer, device):
     torch.testing.assert_close(actual, expected, atol=2e-3, rtol=1e-2)
 
 
+@torch.no_grad()
 def test_layer_errors():
     layer, x = nn.NativeSparseAttention(**SIZES), torch.zeros(2, 5, 12)
     cache = layer.Cache()
@@ -176,3 +177,33 @@ def test_flas_functions():
     for known in (lse, None):
         chosen = fla_nsa.parallel_nsa_topk(q, pooled[0], 120, known, counts, 16, 0.5, cu_seqlens)
         assert torch.equal(chosen, indices.int())
+
+
+def small_layer(**changes):
+    return nn.NativeSparseAttention(**SIZES | changes)
+
+
+def test_misuse_that_would_pass_in_silence():
+    layer, x = small_layer(), torch.randn(2, 5, 12)
+    cache = layer.Cache()
+    assert cache
+    with pytest.raises(TypeError, match="attention_mask must be bool or integer"):
+        layer(x, attention_mask=torch.zeros(2, 5))
+    with pytest.raises(ValueError, match="at least one offset"):
+        layer(x[:1], cu_seqlens=torch.zeros(0, dtype=torch.int32))
+    with pytest.raises(NotImplementedError, match="no gradient flows through a cache"):
+        layer(x, cache=cache)
+    assert len(cache) == 0
+    with pytest.raises(ValueError, match=r"rows must have shape \[B\]"):
+        cache.reorder(torch.tensor(0))
+    with pytest.raises(TypeError, match="head_dim must be an integer"):
+        small_layer(head_dim=4.0)
+
+
+def test_a_cache_outlasts_inference_mode():
+    layer, x = small_layer(), torch.randn(2, 5, 12)
+    cache = layer.Cache()
+    with torch.inference_mode():
+        layer(x[:, :4], cache=cache)
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x[:, 4:], cache=cache), layer(x)[:, 4:])

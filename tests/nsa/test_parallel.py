@@ -188,6 +188,23 @@ def test_all_branches_at_a_models_size(device):
     check(q, k, v, *gates(q), count=16, block_size=64, window_size=512)
 
 
+@pytest.mark.parametrize("group", [2, 16])
+@pytest.mark.parametrize("spoiled", [slice(0, 75), slice(75, 150)], ids=["first", "second"])
+def test_a_document_of_nans_leaves_its_neighbour_alone(device, group, spoiled):
+    q, k, v = qkv(device, torch.bfloat16, 150, group=group, k=16)
+    inputs, dout = [q, k, v, *gates(q)], torch.randn_like(q)
+    options = {"block_size": 16, "block_counts": 4, "window_size": 20}
+    function = partial(thinops.parallel_nsa, cu_seqlens=offsets([75, 75], device), **options)
+    expected = with_gradients(function, *inputs, incoming=dout)
+    for x in (*inputs, dout):
+        x[:, spoiled] = torch.nan
+    other = slice(75 - spoiled.start, 150 - spoiled.start)
+    for actual, clean in zip(
+        with_gradients(function, *inputs, incoming=dout), expected, strict=True
+    ):
+        torch.testing.assert_close(actual[:, other], clean[:, other])
+
+
 def ints(*shape):
     return torch.zeros(shape, dtype=torch.int32)
 
@@ -212,6 +229,8 @@ def ints(*shape):
         ({"v": torch.zeros(1, 8, 2, 257)}, ValueError, "v must have a head size from 1 to 256"),
         ({"cu_seqlens": (ints(2), ints(3))}, ValueError, "must have the same length"),
         ({"pooled": (ints(1), ints(1))}, ValueError, "needs g_cmp"),
+        ({"g_swa": torch.zeros(7, 7, 7)}, ValueError, "g_swa must have shape"),
+        ({"scale": float("nan")}, ValueError, "scale must be finite"),
     ],
 )
 def test_errors(change, error, message):
@@ -224,3 +243,34 @@ def test_too_few_pooled_keys():
     q, k, v = qkv("cpu", torch.float32, 1, rows=40, group=2, k=16)
     with pytest.raises(ValueError, match="each of the 2 complete blocks"):
         nsa.compress(q, k, v, block_size=16)
+
+
+@pytest.mark.parametrize("part", [lambda q, k: nsa.compress(q, k, k), nsa.topk])
+def test_decoding_with_the_parts_needs_the_keys_length(part):
+    q, k, _ = qkv("cpu", torch.float32, 130, rows=1, group=2, k=16)
+    with pytest.raises(ValueError, match="pass tokens"):
+        part(q, nsa.pool(k))
+
+
+def test_compression_names_the_callers_tensors():
+    q, k, v = qkv("cpu", torch.float32, 130, group=2, k=16)
+    g = torch.ones(1, 130, 2)
+    with pytest.raises(TypeError, match="q must be float16, bfloat16 or float32"):
+        thinops.parallel_nsa(q.double(), k.double(), v.double(), g)
+    with pytest.raises(ValueError, match=r"got .* and \(1, 100, 1, 16\)"):
+        thinops.parallel_nsa(q, k, v[:, :100], g)
+
+
+def test_pooled_tensors_must_match_the_call():
+    q, k, v = qkv("cpu", torch.float32, 130, group=2, k=16)
+    step = partial(thinops.parallel_nsa, q, k, v, torch.ones(1, 130, 2))
+    keys, values = nsa.pool(k), nsa.pool(v)
+    assert torch.equal(step(pooled=(keys[:, :2], values[:, :2])), step())
+    with pytest.raises(ValueError, match=r"pooled\[0\] must have shape \(1, 3, 1, 16\)"):
+        step(pooled=(nsa.pool(k, block_size=16), nsa.pool(v, block_size=16)))
+    with pytest.raises(ValueError, match=r"pooled\[0\] must have shape \(1, 4, 1, 16\)"):
+        step(pooled=(keys, values), cu_seqlens=torch.tensor([0, 20, 130]))
+    with pytest.raises(ValueError, match=r"pooled\[1\] must have shape"):
+        step(pooled=(keys, values[..., :8]))
+    with pytest.raises(TypeError, match=r"pooled\[1\] must have the dtype"):
+        step(pooled=(keys, values.half()))

@@ -5,13 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from thinops.blocksparse._layout import BLOCK_SIZES, Layout, PatternLike, as_layout
+from thinops._checks import BLOCK_SIZES
+from thinops.blocksparse._layout import Layout, PatternLike, as_layout
 from thinops.blocksparse._packing import check_packed
 
 
-def to_bsr(x: Tensor, mask: Layout | PatternLike, block: int | None = None) -> Tensor:
+def to_bsr(x: Tensor, layout: Layout | PatternLike, block: int | None = None) -> Tensor:
     """A packed tensor as a [Z, H, M, N] BSR tensor. torch needs as many blocks in every head."""
-    layout = as_layout(mask, block)
+    layout = as_layout(layout, block)
     check_packed(x, layout)
     pattern, batch, size = layout.pattern, len(x), layout.block
     heads, rows, columns = layout.shape

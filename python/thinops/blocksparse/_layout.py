@@ -1,6 +1,5 @@
 """Layout: which blocks of a matrix are stored."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -8,11 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from thinops._checks import check_tensor
+from thinops._checks import check_block, check_tensor
 from thinops._dispatch import Op, _dispatch_modes
 from thinops.blocksparse._plans import Pattern, lookup, lookup_for_tracing, plans_for
 
-BLOCK_SIZES = (16, 32, 64, 128)
 _PICKLE_FORMAT = 1
 
 PatternLike = Tensor | NDArray[Any]
@@ -23,17 +21,28 @@ class Layout:
 
     `pattern` is an [H, R, C] or [R, C] tensor or array, bool, integer or float, that is nonzero
     where a `block` x `block` block is stored. It is copied.
-
-    Attributes: `block`; `shape`, which is (H, R, C); `nnz`, the stored blocks of all heads.
     """
 
     def __init__(self, pattern: PatternLike, block: int) -> None:
-        self.block = check_block(block)
-        self._plans = plans_for(_as_bools(pattern), self.block)
+        self._block = as_block(block)
+        self._plans = plans_for(_as_bools(pattern), self._block)
         self._key = self._plans.key
         heads, rows, columns = self._plans.pattern.shape
-        self.shape: tuple[int, int, int] = (heads, rows, columns)
-        self.nnz = self._plans.nnz
+        self._shape, self._nnz = (heads, rows, columns), self._plans.nnz
+
+    @property
+    def block(self) -> int:
+        return self._block
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """(H, R, C), in blocks."""
+        return self._shape
+
+    @property
+    def nnz(self) -> int:
+        """The stored blocks of all heads."""
+        return self._nnz
 
     @property
     def pattern(self) -> Tensor:
@@ -76,14 +85,9 @@ class LayoutOperation:
         self.spdims = self._layout.shape
 
 
-def check_block(block: int) -> int:
-    try:
-        size = operator.index(block)
-    except TypeError:
-        raise TypeError(f"block must be an integer, got {type(block).__name__}") from None
-    if size not in BLOCK_SIZES:
-        raise ValueError(f"block must be 16, 32, 64 or 128, got {size}")
-    return size
+def as_block(block: int) -> int:
+    check_block("block", block)
+    return int(block)
 
 
 def as_layout(layout: Layout | PatternLike, block: int | None) -> Layout:

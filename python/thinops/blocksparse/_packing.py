@@ -24,10 +24,10 @@ def sparsify_tensor(x: Tensor, mask: Layout | PatternLike, block: int | None = N
 
 
 def densify_tensor(
-    x: Tensor, mask: Layout | PatternLike, block: int | None = None, value: float = 0
+    x: Tensor, layout: Layout | PatternLike, block: int | None = None, *, value: float = 0
 ) -> Tensor:
     """The dense [Z, H, M, N] form of a packed tensor, with `value` in the absent blocks."""
-    layout = as_layout(mask, block)
+    layout = as_layout(layout, block)
     check_packed(x, layout)
     _, rows, columns = layout.shape
     dense: Tensor = _unpack(x, layout._key, rows * layout.block, columns * layout.block, value)

@@ -1,20 +1,16 @@
 """The pieces that the usual layouts are made of, as bool [n, n] patterns of blocks."""
 
-import operator
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from thinops._checks import check_count
 
-def check_count(name: str, value: int, least: int = 0) -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {type(value).__name__}") from None
-    if count < least:
-        raise ValueError(f"{name} must be at least {least}, got {count}")
-    return count
+
+def as_count(name: str, value: int, least: int = 0) -> int:
+    check_count(name, value, least)
+    return int(value)
 
 
 def indices(n: int) -> Tensor:
@@ -30,7 +26,7 @@ def windows(n: int, sizes: Sequence[int]) -> Tensor:
     """Squares along the diagonal. The last size repeats."""
     if not sizes:
         raise ValueError("windows must hold at least one size, got none")
-    ends = torch.tensor([check_count("a window", s, 1) for s in sizes], device="cpu").cumsum(0)
+    ends = torch.tensor([as_count("a window", s, 1) for s in sizes], device="cpu").cumsum(0)
     repeats = (indices(n) - ends[-1]).clamp(min=0) // sizes[-1]
     window = torch.bucketize(indices(n), ends, right=True) + repeats
     return window == window[:, None]
@@ -39,7 +35,7 @@ def windows(n: int, sizes: Sequence[int]) -> Tensor:
 def lines(n: int, blocks: Iterable[int], *, rows: bool) -> Tensor:
     """The listed columns, and the same rows if `rows`. Those past the edge are left out."""
     listed = torch.zeros(n, dtype=torch.bool, device="cpu")
-    listed[[index for index in blocks if check_count("a global block", index) < n]] = True
+    listed[[index for index in blocks if as_count("a global block", index) < n]] = True
     return listed | (listed & rows)[:, None]
 
 
@@ -57,7 +53,7 @@ def random_blocks(
 ) -> Tensor:
     """[heads, n, n], with `count` blocks in each row, or all that the row may have."""
     pattern = torch.zeros(heads, n, n, dtype=torch.bool, device="cpu")
-    if check_count("random_blocks", count) == 0:
+    if as_count("random_blocks", count) == 0:
         return pattern
     device = generator.device if generator else "cpu"
     scores = torch.rand(heads, n, n, generator=generator, device=device).cpu()

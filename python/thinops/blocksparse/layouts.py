@@ -11,8 +11,8 @@ from torch import Tensor
 
 from thinops._checks import check_tensor
 from thinops.blocksparse import _patterns
-from thinops.blocksparse._layout import Layout, check_block
-from thinops.blocksparse._patterns import check_count
+from thinops.blocksparse._layout import Layout, as_block
+from thinops.blocksparse._patterns import as_count
 
 __all__ = ["bigbird", "causal", "fixed", "from_mask", "longformer", "sliding_window", "variable"]
 
@@ -65,7 +65,7 @@ def bigbird(
     """`longformer`, and `random_blocks` drawn in each row, which may fall on its blocks."""
     n = _side(length, block, heads)
     pattern = (
-        _patterns.band(n, check_count("radius", radius), radius)
+        _patterns.band(n, as_count("radius", radius), radius)
         | _patterns.lines(n, _listed(global_blocks), rows=True)
         | _patterns.random_blocks(heads, n, random_blocks, causal, generator)
     )
@@ -89,8 +89,8 @@ def fixed(
     `global_rows` also fills the summaries' rows.
     """
     n = _side(length, block, heads)
-    needed = check_count("summary", summary, 1) * check_count("patterns", patterns, 1)
-    if needed > check_count("window", window, 1):
+    needed = as_count("summary", summary, 1) * as_count("patterns", patterns, 1)
+    if needed > as_count("window", window, 1):
         raise ValueError(f"window must be at least summary * patterns = {needed}, got {window}")
     spans = (_patterns.summary_spans(n, window, summary, shift) for shift in range(patterns))
     lines = [_patterns.lines(n, (i for s in each for i in s), rows=global_rows) for each in spans]
@@ -128,17 +128,17 @@ def from_mask(mask: Tensor, block: int) -> Layout:
         raise TypeError(f"mask must be bool, got {mask.dtype}")
     if mask.ndim not in (2, 3):
         raise ValueError(f"mask must have shape [H, M, N] or [M, N], got {tuple(mask.shape)}")
-    return Layout(_patterns.occupied_blocks(mask, check_block(block)), block)
+    return Layout(_patterns.occupied_blocks(mask, as_block(block)), block)
 
 
 def _side(length: int, block: int, heads: int) -> int:
-    check_count("heads", heads)
-    return -(-check_count("length", length) // check_block(block))
+    as_count("heads", heads)
+    return -(-as_count("length", length) // as_block(block))
 
 
 def _listed(values: Sequence[int], name: str = "global_blocks") -> list[int]:
     try:
-        return list(values)
+        return list(values.tolist() if isinstance(values, Tensor) else values)
     except TypeError:
         raise TypeError(f"{name} must be a sequence of integers, got {values!r}") from None
 

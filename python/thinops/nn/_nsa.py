@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinops._checks import check_count, check_tensor
-from thinops.nsa._arguments import check_block_size
+from thinops._checks import check_block, check_count, check_tensor
 from thinops.nsa._cache import Cache
 from thinops.nsa._parallel import parallel_nsa, sum_branches
 
@@ -65,6 +64,10 @@ class NativeSparseAttention(torch.nn.Module):
     ) -> None:
         super().__init__()
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        check_count("hidden_size", hidden_size, 1)
+        check_count("num_heads", num_heads)
+        check_count("num_kv_heads", num_kv_heads)
+        check_count("head_dim", head_dim)
         if min(num_heads, num_kv_heads) < 1 or num_heads % num_kv_heads:
             raise ValueError(
                 f"num_heads must be a positive multiple of num_kv_heads, "
@@ -74,7 +77,7 @@ class NativeSparseAttention(torch.nn.Module):
             raise ValueError(f"head_dim must be even and from 2 to 256, got {head_dim}")
         if not rope_theta > 0:
             raise ValueError(f"rope_theta must be positive, got {rope_theta}")
-        check_block_size(block_size)
+        check_block("block_size", block_size)
         check_count("block_counts", block_counts)
         check_count("window_size", window_size)
         self.hidden_size, self.head_dim = hidden_size, head_dim
@@ -110,14 +113,19 @@ class NativeSparseAttention(torch.nn.Module):
 
         Args:
             hidden_states: the new tokens.
-            attention_mask: [B, T], 0 for padding, whose outputs are 0. With a cache it may cover
-                the earlier columns too.
+            attention_mask: bool or integer [B, T], 0 for padding, whose outputs are 0. With a cache
+                it may cover the earlier columns too, but only the new ones are read.
             cu_seqlens: the [N + 1] offsets of packed sequences. Not with a mask or a cache.
             cache: a `NativeSparseAttention.Cache` of this layer's own, which is updated in place.
+                It takes no gradients.
         """
         x = hidden_states
         if cache is not None and not isinstance(cache, Cache):
             raise TypeError(f"cache must be a NativeSparseAttention.Cache, got {type(cache)}")
+        if isinstance(attention_mask, Tensor) and attention_mask.is_floating_point():
+            raise TypeError(  # an additive mask would be read upside down
+                f"attention_mask must be bool or integer, 0 for padding, got {attention_mask.dtype}"
+            )
         past = 0 if cache is None else len(cache)
         mask = self._checked_mask(x, attention_mask, cu_seqlens, cache is not None, (0, past))
         if mask is not None:
@@ -148,6 +156,8 @@ class NativeSparseAttention(torch.nn.Module):
             )
         if cu_seqlens is not None:
             check_tensor("cu_seqlens", cu_seqlens, "N + 1")
+            if cu_seqlens.shape[0] == 0:
+                raise ValueError("cu_seqlens must hold at least one offset, got none")
             if mask is not None or cached:
                 raise ValueError("cu_seqlens cannot be combined with attention_mask or a cache")
         if mask is None:

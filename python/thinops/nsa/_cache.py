@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thinops._checks import check_tensor
 from thinops.nsa._compress import Blocks
 from thinops.nsa._pool import pool
 
@@ -26,8 +27,13 @@ class Cache:
         """The number of columns given so far, padding included."""
         return self._columns
 
+    def __bool__(self) -> bool:
+        """True even while it is empty, so that `if cache:` does not skip the first call."""
+        return True
+
     def reorder(self, rows: Tensor) -> None:
         """Keeps the sequences that `rows` lists, in that order, as beam search needs."""
+        check_tensor("rows", rows, "B")
         if self._tokens is not None:
             self._tokens, self._pooled = self._tokens[rows], self._pooled[rows]
             self._lengths = self._lengths[rows]
@@ -46,6 +52,9 @@ class Cache:
         if self._tokens is None:
             self._tokens = self._pooled = new.new_zeros((batch, 0, *heads))
             self._lengths = new.new_zeros(batch, dtype=torch.int64)
+        eager = not torch.compiler.is_compiling()
+        if eager and self._tokens.is_inference() and not torch.is_inference_mode_enabled():
+            self._tokens, self._pooled = self._tokens.clone(), self._pooled.clone()
         held = self._pooled.shape[1]
         if self._tokens.shape[1:] != (held * block, *heads) or self._tokens.dtype != new.dtype:
             raise ValueError("the cache was filled with other heads, block_size or dtype")
@@ -59,6 +68,10 @@ class Cache:
         self, k: Tensor, v: Tensor, positions: Tensor, mask: Tensor | None, block: int
     ) -> None:
         new = torch.cat([k, v], 2)
+        if new.requires_grad:
+            raise NotImplementedError(
+                "no gradient flows through a cache; use it under torch.no_grad()"
+            )
         self._reserve(new, block)
         batch, columns = new.shape[:2]
         rows = torch.arange(batch, device=new.device)[:, None]

@@ -5,10 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from thinops._checks import Offsets, check_count, check_tensor, offset_pair
+from thinops._checks import (
+    Offsets,
+    check_block,
+    check_count,
+    check_heads,
+    check_tensor,
+    offset_pair,
+    scale_or_default,
+)
 from thinops._dispatch import Op, autocast, autocast_dtype
 from thinops._extension import C
-from thinops.nsa._arguments import check_block_size, check_heads, scale_or_default
 from thinops.nsa._pool import pooled_offsets
 from thinops.ops.attention import pooled_attention
 
@@ -41,7 +48,7 @@ _topk = Op(
 )
 
 
-def check_pooled_rows(k: Tensor, tokens: int, block_size: int) -> None:
+def _check_pooled_rows(k: Tensor, tokens: int, block_size: int) -> None:
     if k.shape[1] < tokens // block_size:
         raise ValueError(
             f"the pooled keys must have a row for each of the {tokens // block_size} complete "
@@ -52,13 +59,18 @@ def check_pooled_rows(k: Tensor, tokens: int, block_size: int) -> None:
 def _line_up(
     q: Tensor, k: Tensor, tokens: int | None, block_size: int, cu_seqlens: Offsets | None
 ) -> Blocks:
-    check_block_size(block_size)
+    check_block("block_size", block_size)
     cu_q, cu_tokens = offset_pair(cu_seqlens)
+    if tokens is None and cu_q is None and (k.shape[1] - 1) * block_size >= max(q.shape[1], 1):
+        raise ValueError(
+            f"k has {k.shape[1]} pooled rows, more than the {q.shape[1]} tokens of q make; pass "
+            "tokens, the keys' length before pooling"
+        )
     if tokens is None:
         tokens = q.shape[1] if cu_q is None else (k.shape[1] + 1) * block_size
     check_count("tokens", tokens)
     if cu_q is None:
-        check_pooled_rows(k, tokens, block_size)
+        _check_pooled_rows(k, tokens, block_size)
     cu_pooled = pooled_offsets(cu_tokens, tokens, block_size)
     return Blocks(cu_q, cu_tokens, cu_pooled, tokens, block_size)
 

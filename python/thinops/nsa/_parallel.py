@@ -5,11 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinops._checks import Offsets, check_count, check_tensor, offset_pair
+from thinops._checks import (
+    Offsets,
+    check_block,
+    check_count,
+    check_heads,
+    check_tensor,
+    offset_pair,
+    scale_or_default,
+)
 from thinops._dispatch import autocast, autocast_dtype
-from thinops.nsa._arguments import check_block_size, check_heads, scale_or_default
-from thinops.nsa._compress import Blocks, check_pooled_rows, choose_blocks, compress_blocks
-from thinops.nsa._pool import pool_at, pooled_offsets
+from thinops.nsa._compress import Blocks, choose_blocks, compress_blocks
+from thinops.nsa._pool import pool_at, pooled_offsets, pooled_rows
 from thinops.nsa._select import select_and_mix
 from thinops.ops.attention import attention
 
@@ -46,10 +53,31 @@ def sum_branches(
     )
 
 
-def _check_branches(gates: Gates, has_indices: bool, has_pooled: bool, window_size: int) -> None:
+def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
+    """Before pooling, whose own errors would speak of tensors that the caller never saw."""
+    if q.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        raise TypeError(f"q must be float16, bfloat16 or float32, got {q.dtype}")
+    for name, x in (("k", k), ("v", v)):
+        if x.dtype != q.dtype:
+            raise TypeError(f"{name} must have the dtype of q ({q.dtype}), got {x.dtype}")
+    if (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3]) or v.shape[:3] != k.shape[:3]:
+        raise ValueError(
+            "q, k and v must have shapes [B, TQ, HQ, K], [B, TK, H, K] and [B, TK, H, V], got "
+            f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
+        )
+
+
+def _check_branches(
+    q: Tensor, gates: Gates, has_indices: bool, has_pooled: bool, window_size: int
+) -> None:
     for name, gate in zip(("g_cmp", "g_slc", "g_swa"), gates, strict=True):
         if gate is not None:
-            check_tensor(name, gate, "B", "TQ", "HQ")
+            check_tensor(name, gate)
+            if gate.shape != q.shape[:3]:
+                raise ValueError(
+                    f"{name} must have shape [B, TQ, HQ] = {tuple(q.shape[:3])}, "
+                    f"got {tuple(gate.shape)}"
+                )
     check_count("window_size", window_size)
     if gates[0] is None and not has_indices:
         raise ValueError("parallel_nsa needs block_indices, or g_cmp so that top-k can choose them")
@@ -59,13 +87,25 @@ def _check_branches(gates: Gates, has_indices: bool, has_pooled: bool, window_si
         raise ValueError(f"window_size={window_size} needs g_swa")
 
 
-def _check_pooled(pooled: Any, blocks: Blocks) -> None:
+def _checked_pooled(pooled: Any, k: Tensor, v: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor]:
+    """Only the number of rows can show another block size, or a pooling that ignored offsets."""
     if not isinstance(pooled, tuple | list) or len(pooled) != 2:
         raise TypeError("pooled must be a pair of tensors (keys, values)")
-    for x in pooled:
-        check_tensor("pooled", x, "B", "blocks", "H", "D")
-    if blocks.cu_q is None:
-        check_pooled_rows(pooled[0], blocks.tokens, blocks.size)
+    most = pooled_rows(blocks.tokens, blocks.size, blocks.cu_tokens)
+    least = blocks.tokens // blocks.size if blocks.cu_q is None else most
+    keys, values = (autocast(x, autocast_dtype(k)) for x in pooled)
+    for name, x, model in (("pooled[0]", keys, k), ("pooled[1]", values, v)):
+        check_tensor(name, x, "B", "blocks", "H", "D")
+        if x.dtype != model.dtype:
+            raise TypeError(f"{name} must have the dtype of q ({model.dtype}), got {x.dtype}")
+        rows = keys.shape[1] if least <= keys.shape[1] <= most else most
+        needed = (model.shape[0], rows, *model.shape[2:])
+        if x.shape != needed:
+            raise ValueError(
+                f"{name} must have shape {needed}, as nsa.pool gives for this block_size and "
+                f"cu_seqlens, got {tuple(x.shape)}"
+            )
+    return keys, values
 
 
 def parallel_nsa(
@@ -100,16 +140,16 @@ def parallel_nsa(
         scale: for all branches. Defaults to K ** -0.5.
         cu_seqlens: the [N + 1] offsets of packed sequences, or a (query, key) pair. Needs B = 1.
         pooled: the compression branch's (keys, values), in place of `nsa.pool` of k and v.
-        max_block_count: with a tensor block_counts, the most blocks that top-k chooses.
-            Without this bound it ranks every block, which is slower.
+        max_block_count: the most blocks that top-k chooses. With a tensor block_counts and
+            without this bound it ranks every block, which is slower.
 
     Returns:
         [B, TQ, HQ, V], in the widest dtype among q and the gates.
     """
     check_heads(q, k, v)
-    check_block_size(block_size)
+    check_block("block_size", block_size)
     gates = (g_cmp, g_slc, g_swa)
-    _check_branches(gates, block_indices is not None, pooled is not None, window_size)
+    _check_branches(q, gates, block_indices is not None, pooled is not None, window_size)
     counts = block_counts if isinstance(block_counts, Tensor) else None
     slots: Any = block_counts if counts is None else (k.shape[1] + block_size - 1) // block_size
     check_count("block_counts", slots)
@@ -121,11 +161,12 @@ def parallel_nsa(
         gates = (autocast(g_cmp, dtype), autocast(g_slc, dtype), autocast(g_swa, dtype))
 
     cu_q, cu_k = offset_pair(cu_seqlens)
+    if g_cmp is not None:
+        _check_operands(q, k, v)
     cu_pooled = None if g_cmp is None else pooled_offsets(cu_k, k.shape[1], block_size)
     blocks = Blocks(cu_q, cu_k, cu_pooled, k.shape[1], block_size)
     if pooled is not None:
-        _check_pooled(pooled, blocks)
-        pooled = (autocast(pooled[0], dtype), autocast(pooled[1], dtype))
+        pooled = _checked_pooled(pooled, k, v, blocks)
     elif g_cmp is not None:
         pooled = (pool_at(k, block_size, cu_k, cu_pooled), pool_at(v, block_size, cu_k, cu_pooled))
     scale = scale_or_default(scale, q)

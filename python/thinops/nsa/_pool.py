@@ -64,13 +64,14 @@ def pooled_offsets(cu_tokens: Tensor | None, tokens: int, block: int) -> Any:
     return None if cu_tokens is None else _offsets(cu_tokens, tokens, block)
 
 
-def pool_at(x: Tensor, block: int, cu_tokens: Tensor | None, cu_pooled: Tensor | None) -> Any:
-    tokens = x.shape[1]
+def pooled_rows(tokens: int, block: int, cu_tokens: Tensor | None) -> int:
     if cu_tokens is None:
-        rows = (tokens + block - 1) // block
-    else:
-        rows = tokens // block + cu_tokens.shape[0] - 1
-    return _forward(x, rows, cu_tokens, cu_pooled, block)
+        return (tokens + block - 1) // block
+    return tokens // block + cu_tokens.shape[0] - 1
+
+
+def pool_at(x: Tensor, block: int, cu_tokens: Tensor | None, cu_pooled: Tensor | None) -> Any:
+    return _forward(x, pooled_rows(x.shape[1], block, cu_tokens), cu_tokens, cu_pooled, block)
 
 
 def pool(x: Tensor, *, block_size: int = 64, cu_seqlens: Tensor | None = None) -> Any:

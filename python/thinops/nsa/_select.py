@@ -5,10 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinops._checks import Offsets, check_tensor, offset_pair
+from thinops._checks import (
+    Offsets,
+    check_block,
+    check_heads,
+    check_tensor,
+    offset_pair,
+    scale_or_default,
+)
 from thinops._dispatch import Gradients, Op, autocast, autocast_dtype
 from thinops._extension import C
-from thinops.nsa._arguments import check_block_size, check_heads, scale_or_default
 
 # g_slc, o_cmp, g_cmp, o_swa and g_swa
 Mixture = tuple[Tensor | None, ...]
@@ -135,7 +141,7 @@ def select(
         [B, TQ, HQ, V]. A row with no usable slot is 0.
     """
     check_heads(q, k, v)
-    check_block_size(block_size)
+    check_block("block_size", block_size)
     if block_counts is not None:
         check_tensor("block_counts", block_counts)
     dtype = autocast_dtype(q)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from thinops._checks import check_constant, check_count, check_tensor
+from thinops._checks import check_constant, check_count, check_group, check_tensor
 from thinops._extension import C
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
@@ -83,8 +83,7 @@ def _divisor_tensor(divisor: float | Tensor, reduction: str, like: Tensor) -> Te
 
 def _group_name(group: "ProcessGroup") -> str:
     """A registered op cannot take the group itself."""
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"process_group must be a torch.distributed.ProcessGroup, got {group!r}")
+    check_group(group)
     return group.group_name
 
 

@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinops._checks import Offsets, check_constant, check_tensor, offset_pair
+from thinops._checks import (
+    Offsets,
+    check_constant,
+    check_heads,
+    check_tensor,
+    offset_pair,
+    scale_or_default,
+)
 from thinops._dispatch import Gradients, Op, autocast, autocast_dtype
 from thinops._extension import C
 from thinops.blocksparse import Layout
@@ -125,9 +132,7 @@ def attend(
     deterministic: bool = False,
 ) -> Any:
     """`attention`, with the options that only NSA and the adapters need."""
-    check_tensor("q", q, "B", "TQ", "HQ", "K")
-    check_tensor("k", k, "B", "TK", "H", "K")
-    check_tensor("v", v, "B", "TK", "H", "V")
+    check_heads(q, k, v)
     left, right = (_UNBOUNDED, _UNBOUNDED) if window is None else _window_sides(window)
     if mask is not None:
         check_tensor("mask", mask)
@@ -136,14 +141,11 @@ def attend(
     if alibi_slopes is not None:
         check_tensor("alibi_slopes", alibi_slopes)
         check_constant("alibi_slopes", alibi_slopes)
-    if scale is not None:
-        check_constant("scale", scale)
     if softcap is not None:
         check_constant("softcap", softcap)
     if (dtype := autocast_dtype(q)) is not None:
         q, k, v = map_operands(lambda x: autocast(x, dtype), q, k, v)
-    if scale is None:
-        scale = (q.shape[3] or 1) ** -0.5
+    scale = scale_or_default(scale, q)
     cu_q, cu_k = offset_pair(cu_seqlens)
     pattern, block = (None, 0) if layout is None else (layout._pattern_on(q.device), layout.block)
     seed = torch.randint(2**63 - 1, (1,), device=q.device) if dropout_p else None

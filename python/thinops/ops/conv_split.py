@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from thinops._checks import check_tensor
+from thinops._checks import check_group, check_tensor
 from thinops._extension import C
 
 
@@ -52,8 +52,7 @@ def receive_boundary(
     x: Tensor, width: int, cu_seqlens: Tensor | None, group: dist.ProcessGroup
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Gives this rank's x, initial state and offsets, for a convolution of its slice alone."""
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"process_group must be a ProcessGroup, got {type(group).__name__}")
+    check_group(group)
     lengths = _gather(torch.full((1,), x.shape[1], device=x.device), group)
     ends = lengths.cumsum(0)
     start = ends[dist.get_rank(group)] - x.shape[1]

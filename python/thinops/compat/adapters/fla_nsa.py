@@ -58,6 +58,8 @@ def naive_nsa(
     return_block_indices: bool = False,
 ) -> Any:
     """The reference, in float32."""
+    if isinstance(cu_seqlens, list):
+        cu_seqlens = tuple(cu_seqlens)
     options: Any = {"block_size": block_size, "scale": scale, "cu_seqlens": cu_seqlens}
     dtype, q, k, v = q.dtype, q.float(), k.float(), v.float()
     if block_indices is None:
