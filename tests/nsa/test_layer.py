@@ -114,7 +114,7 @@ def test_layer_errors():
     other = nn.NativeSparseAttention(**SIZES | {"block_size": 32})
     for call, message in [
         (lambda: layer(x[..., :5]), "must have 12 features"),
-        (lambda: layer(x, attention_mask=torch.ones(2, 4)), r"must have shape \(2, 5\)"),
+        (lambda: layer(x, attention_mask=torch.ones(2, 4).bool()), r"must have shape \(2, 5\)"),
         (lambda: layer(x, cu_seqlens=torch.tensor([0, 5]), cache=cache), "cannot be combined"),
         (lambda: layer(x[:1], cache=cache), "holds 2 sequences"),
         (lambda: other(x, cache=cache), "other heads, block_size or dtype"),
