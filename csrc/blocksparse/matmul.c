@@ -148,14 +148,15 @@ static bool within_tma_limits(const Tensor *t) {
   return true;
 }
 
-// Whether the dense product would take few enough products of cells to be bound by latency.
-static bool is_small(const Product *p) {
+// Whether the dense product would take at most that many products of cells, and so be bound by
+// latency.
+static bool is_small(const Product *p, double most) {
   const int64_t depth = p->b.shape[2], planes = p->b.shape[0] * p->b.shape[1];
   // Summing over the warps costs as much as a depth of 128.
   const double products = (double)planes * p->plan.row_cells *
                           (double)ceil_div(p->b.shape[3], CELL) *
                           (double)ceil_div(max64(depth, 128), CELL);
-  return p->numbers && p->c.dtype != F32 && depth >= 1 && depth <= SMALL_DEPTH && products <= 8192;
+  return p->numbers && p->c.dtype != F32 && depth >= 1 && depth <= SMALL_DEPTH && products <= most;
 }
 
 // Whether sdd stores at most an eighth of the blocks, and those lie apart.
@@ -166,25 +167,36 @@ static bool is_scattered(const Product *p) {
          p->outline.run < STEP_COLUMNS;
 }
 
-static Status launch_product(const Product *p, const Call *call, bool hopper) {
-  if (hopper) return ON_SM90((p->sampled ? sdd_sm90 : dsd_sm90)(p, call));
-  return ON_CUDA((is_small(p) ? product_small : product_sm80)(p, call));
+typedef enum { SMALL, SQUARES, PORTABLE, HOPPER, SCATTERED } Kernel;
+
+static Kernel choose_kernel(const Product *p, const Call *call) {
+  if (!is_small(p, 1024) && is_small(p, 32768) && take_trial(TRIAL_SMALL_SQUARES)) return SQUARES;
+  if (is_small(p, 8192)) return SMALL;
+  if (call->path != PATH_SM90 || p->c.dtype == F32 || !within_tma_limits(&p->a) ||
+      !within_tma_limits(&p->b) || !within_tma_limits(&p->c))
+    return PORTABLE;
+  return is_scattered(p) && take_trial(TRIAL_SCATTERED_SDD) ? SCATTERED : HOPPER;
+}
+
+static Status launch_product(const Product *p, const Call *call, Kernel kernel) {
+  if (kernel == SMALL) return ON_CUDA(product_small(p, call));
+  if (kernel == SQUARES) return ON_CUDA(product_squares(p, call));
+  if (kernel == PORTABLE) return ON_CUDA(product_sm80(p, call));
+  if (kernel == SCATTERED) return ON_SM90(sdd_scattered_sm90(p, call));
+  return ON_SM90((p->sampled ? sdd_sm90 : dsd_sm90)(p, call));
 }
 
 static Status product_cuda(Product *p, const Call *call) {
   const Tensor result = p->c;
-  const bool hopper = call->path == PATH_SM90 && result.dtype != F32 && !is_small(p) &&
-                      within_tma_limits(&p->a) && within_tma_limits(&p->b) &&
-                      within_tma_limits(&result);
+  const Kernel kernel = choose_kernel(p, call);
   TRY(p->sampled ? realign(call, &p->a, true) : make_compact(call, &p->a));
   TRY(realign(call, &p->b, true));
-  const bool scattered = hopper && is_scattered(p) && take_trial(TRIAL_SCATTERED_SDD);
-  if (hopper && !scattered && p->outline.run == CELL) TRY(prepare_short_runs(p, call));
+  if (kernel == HOPPER && p->outline.run == CELL) TRY(prepare_short_runs(p, call));
   if (p->sampled && !is_compact(&result)) {
     TRY(scratch_tensor(call, result.dtype, result.ndim, result.shape, &p->c));
   }
-  if (!p->sampled && hopper) TRY(realign(call, &p->c, false));
-  TRY(scattered ? ON_SM90(sdd_scattered_sm90(p, call)) : launch_product(p, call, hopper));
+  if (!p->sampled && kernel == HOPPER) TRY(realign(call, &p->c, false));
+  TRY(launch_product(p, call, kernel));
   if (p->c.data == result.data) return OK;
   const bool flip = is_column_major(&p->c);
   return ON_CUDA(

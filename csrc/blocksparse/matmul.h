@@ -43,6 +43,7 @@ Status product_sm80(const Product *p, const Call *call);
 // For 16-bit types, with `numbers` and an inner axis of 1 to SMALL_DEPTH.
 enum { SMALL_DEPTH = 32 * CELL };
 Status product_small(const Product *p, const Call *call);
+Status product_squares(const Product *p, const Call *call);
 Status dsd_sm90(const Product *p, const Call *call);
 Status sdd_sm90(const Product *p, const Call *call);
 // For blocks of 16 or 32, with `numbers`.

@@ -3,7 +3,7 @@
 // A block of threads makes one cell of the result, and its warps share out the inner axis. There is
 // no plan to follow: a table gives the number of every block, so dense operands are requested at
 // once and a packed one after a single load.
-#include "blocksparse/matmul.h"
+#include "blocksparse/small.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -12,33 +12,6 @@
 
 constexpr int THREADS = CELL * CELL, WARPS = THREADS / 32, CELL_BYTES = CELL * CELL * 2;
 
-// A matrix as [E, K], with E along M or N. Its aligned lines run along K or, if `across`, along E.
-struct Operand {
-  const uint16_t *data;
-  int64_t batch_stride, head_stride, pitch;
-  int extent;
-  bool across;
-};
-
-struct SmallParams {
-  Operand a, b;
-  uint16_t *c;
-  int64_t c_strides[4];
-  const int32_t *numbers;
-  uint32_t heads, row_cells, column_cells;     // of the result
-  int depth, rows, columns, nnz, block_shift;  // rows and columns of the layout
-  bool sampled;
-};
-
-// The offset in a packed tensor of the cell at (row, column), in elements, or -1.
-DEVICE int find_cell(const SmallParams &p, int head, int row, int column) {
-  const int shift = p.block_shift, within = (1 << shift) - 1;
-  const int number =
-      __ldg(p.numbers + (head * p.rows + (row >> shift)) * p.columns + (column >> shift));
-  if ((unsigned)number >= (unsigned)p.nnz) return -1;
-  return (((number << shift) + (row & within)) << shift) + (column & within);
-}
-
 // The warp copies a cell, of which `lines` lines of `length` elements exist.
 DEVICE void copy_cell(uint32_t to, const uint16_t *from, int64_t pitch, int lines, int length) {
   const int line = threadIdx.x % 32 / 2, half = threadIdx.x % 2;
@@ -46,7 +19,7 @@ DEVICE void copy_cell(uint32_t to, const uint16_t *from, int64_t pitch, int line
              line < lines ? 2 * max(0, min(length - 8 * half, 8)) : 0);
 }
 
-DEVICE void copy_dense(uint32_t to, const Operand &x, int z, int head, int e, int k, int depth) {
+DEVICE void copy_dense(uint32_t to, const Matrix &x, int z, int head, int e, int k, int depth) {
   const uint16_t *from = x.data + z * x.batch_stride + head * x.head_stride +
                          (x.across ? k * x.pitch + e : e * x.pitch + k);
   const int extent = x.extent - e;
@@ -128,31 +101,9 @@ static __global__ void __launch_bounds__(THREADS)
       from_float<T>(total).bits;
 }
 
-// `t` is [Z, H, E, K].
-static Operand operand_of(const Tensor *t, bool across) {
-  return {(const uint16_t *)t->data,      t->stride[0],     t->stride[1],
-          t->stride[across ? 3 : 2] & -8, (int)t->shape[2], across};
-}
-
 Status product_small(const Product *product, const Call *call) {
-  const Plan &plan = product->plan;
-  const Tensor b = transposed(product->b, 2, 3);
-  const Tensor &c = product->c, &packed = product->sampled ? c : product->a;
-  const int cells = plan.block / CELL;
-  SmallParams p = {operand_of(&product->a, product->sampled && is_column_major(&product->a)),
-                   operand_of(&b, !is_column_major(&product->b)),
-                   (uint16_t *)c.data,
-                   {c.stride[0], c.stride[1], c.stride[2], c.stride[3]},
-                   product->numbers};
-  p.a.across |= plan.transposed;
-  p.heads = (uint32_t)b.shape[1];
-  p.row_cells = plan.row_cells, p.column_cells = (uint32_t)ceil_div(b.shape[2], CELL);
-  p.depth = (int)b.shape[3];
-  p.rows = (plan.transposed ? plan.column_cells : plan.row_cells) / cells;
-  p.columns = (plan.transposed ? plan.row_cells : plan.column_cells) / cells;
-  p.nnz = (int)packed.shape[1], p.block_shift = __builtin_ctz(plan.block);
-  p.sampled = product->sampled;
-  const Grid grid = {c.shape[0] * p.heads * p.row_cells * p.column_cells, THREADS,
+  const SmallParams p = small_params(product);
+  const Grid grid = {product->c.shape[0] * p.heads * p.row_cells * p.column_cells, THREADS,
                      (int)max64(ceil_div(p.depth, CELL), WARPS) * 2 * CELL_BYTES};
-  return WITH_HALF_TYPE(c.dtype, launch<small_product<T>>(call, grid, p));
+  return WITH_HALF_TYPE(product->c.dtype, launch<small_product<T>>(call, grid, p));
 }

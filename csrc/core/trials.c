@@ -13,6 +13,7 @@ static struct {
     [TRIAL_HEADS_AS_ROWS] = {.name = "heads-as-rows"},
     [TRIAL_SPLIT_SELECTION] = {.name = "split-selection"},
     [TRIAL_SCATTERED_SDD] = {.name = "scattered-sdd"},
+    [TRIAL_SMALL_SQUARES] = {.name = "small-squares"},
 };
 
 bool take_trial(Trial trial) {
