@@ -154,7 +154,9 @@ DEVICE void start_weighted(float *out, const Operand<T, S::COLUMNS> &weights, Sh
 }
 
 // Scattered small blocks fill far fewer columns of a 64-row tile than of a 128-row one.
-static bool wants_short_tiles(const Problem &p) { return given(&p.a.pattern) && p.a.block < 128; }
+static inline bool wants_short_tiles(const Problem &p) {
+  return given(&p.a.pattern) && p.a.block < 128;
+}
 
 template <auto kernel, typename S>
 static Status launch_resident(const Problem &p, const Call *call) {
