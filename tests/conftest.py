@@ -89,13 +89,15 @@ def value_checks(path):
 
 @pytest.fixture
 def trial(request):
-    """Switches on the module's TRIAL. Gives a function that counts the calls that took it."""
-    from thinops._extension import C
+    """Switches on the module's TRIAL alone. Gives a function that counts the calls that took it."""
+    from thinops._extension import TRIALS, C
 
     name = request.module.TRIAL
-    before, was_on = C.trial_uses(name), C.switch_trial(name, True)
+    before = C.trial_uses(name)
+    states = {each: C.switch_trial(each, each == name) for each in {*TRIALS, name}}
     yield lambda: C.trial_uses(name) - before
-    C.switch_trial(name, was_on)
+    for each, was_on in states.items():
+        C.switch_trial(each, was_on)
 
 
 @pytest.fixture
