@@ -167,12 +167,13 @@ Status attention_bwd(AttentionParams *p, const Call *call) {
   TRY(check_inputs(p, call));
   TRY(check_like(&p->dout, &p->o));
   TRY(check_like(&p->dlse, &p->lse));
+  TRY(check_like(&p->delta, &p->lse));
   TRY(check_gradient(&p->dq, &p->q));
   TRY(check_gradient(&p->dk, &p->k));
   TRY(check_gradient(&p->dv, &p->v));
   TRY(check_mask_gradient(p));
   if (has_no_scores(p)) {
-    TRY(fill(call, &p->dq, 0));
+    if (!p->add_to_dq) TRY(fill(call, &p->dq, 0));
     TRY(fill(call, &p->dk, 0));
     TRY(fill(call, &p->dv, 0));
     return fill(call, &p->dmask, 0);

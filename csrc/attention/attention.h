@@ -42,9 +42,11 @@ typedef struct {
 
   // Backward only. `dout` is given; the others may be absent. The gradients have contiguous rows.
   Tensor dout, dlse;
+  Tensor delta;  // fp32 [B, TQ, HQ]: the sum of dout * o over each row, if the caller has it
   Tensor dq, dk, dv;
   Tensor dmask;  // fp32 in the mask's shape, summed over its broadcast dimensions
   bool deterministic;
+  bool add_to_dq;  // instead of overwriting it
 } AttentionParams;
 
 // attention.c: the checks and the choice of kernel. Every element of each output is written.

@@ -109,23 +109,31 @@ static void normalise_rows(const Backward *job, Tile *tile, const Buffers *b) {
   }
 }
 
+// Leaves `to` as it is if `t` is absent.
+static void load_per_row(const Tensor *t, const Tile *tile, float *to) {
+  if (!given(t)) return;
+  load_floats(t, query_lines(t, tile).offset, t->stride[1], range_length(tile->rows), to);
+}
+
 static void find_row_terms(const Backward *job, int64_t item, const Buffers *b) {
   const AttentionParams *p = job->p;
   Tile tile = query_item(p, item);
   const int64_t rows = range_length(tile.rows), pitch = row_pitch(&p->v);
   if (rows <= 0) return;
-  float lse[TILE], dlse[TILE] = {0};
-  load_floats(&p->lse, query_lines(&p->lse, &tile).offset, p->lse.stride[1], rows, lse);
-  if (given(&p->dlse)) {
-    load_floats(&p->dlse, query_lines(&p->dlse, &tile).offset, p->dlse.stride[1], rows, dlse);
+  float lse[TILE] = {0}, dlse[TILE] = {0}, dots[TILE] = {0};
+  load_per_row(&p->lse, &tile, lse);
+  load_per_row(&p->dlse, &tile, dlse);
+  load_per_row(&p->delta, &tile, dots);
+  if (!given(&p->delta)) {
+    load_rows(query_lines(&p->dout, &tile), b->dout);
+    load_rows(query_lines(&p->o, &tile), b->o_or_dv);
+    for (int64_t i = 0; i < rows; i++)
+      dots[i] = dot(b->dout + i * pitch, b->o_or_dv + i * pitch, pitch);
   }
-  load_rows(query_lines(&p->dout, &tile), b->dout);
-  load_rows(query_lines(&p->o, &tile), b->o_or_dv);
   RowTerms *terms = row_terms(job, &tile);
   bool coarse = false;
   for (int64_t i = 0; i < rows; i++) {
-    const float delta = dot(b->dout + i * pitch, b->o_or_dv + i * pitch, pitch) - dlse[i];
-    terms[i] = lse[i] == -INFINITY ? (RowTerms){0} : (RowTerms){lse[i], delta, 1};
+    terms[i] = lse[i] == -INFINITY ? (RowTerms){0} : (RowTerms){lse[i], dots[i] - dlse[i], 1};
     coarse = coarse || fabsf(terms[i].lse) > COARSE_LSE;
   }
   if (coarse) normalise_rows(job, &tile, b);
@@ -137,6 +145,7 @@ static void find_dq(const Backward *job, int64_t item, const Buffers *b) {
   const int64_t rows = range_length(tile.rows), pitch = row_pitch(&p->q);
   if (rows <= 0) return;
   fill_floats(b->dq_or_dk, TILE * pitch, 0);
+  if (p->add_to_dq) load_rows(query_lines(&p->dq, &tile), b->dq_or_dk);
   for (start_keys(p, &tile); range_length(tile.keys) > 0; next_keys(p, &tile)) {
     if (!find_weights(job, &tile, b)) continue;
     find_dscores(job, &tile, b);
@@ -259,7 +268,7 @@ static Status run_passes(const Backward *job) {
 
 Status attention_bwd_cpu(const AttentionParams *p) {
   if (given(&p->cu_q)) {  // for the rows past the last offset
-    fill_tensor(&p->dq, 0);
+    if (!p->add_to_dq) fill_tensor(&p->dq, 0);
     fill_tensor(&p->dk, 0);
     fill_tensor(&p->dv, 0);
   }

@@ -54,6 +54,7 @@ static Status prepare_pass(Problem *p, Pass pass, const Call *call) {
     if (!writes_output(*p, pass, output)) continue;
     const Tensor *t = pass_output(*p, pass, output);
     p->output_vectors[output] = rows_are_vectors(t);
+    if (adds_output(*p, pass)) continue;
     TRY(fill_unpacked_rows(t, pass == KEY_GRADIENT ? &p->a.cu_k : &p->a.cu_q, 0, call));
   }
   return on_hopper(*p, call) && is_wide(*p, pass) ? ON_SM90(reserve_stash_sm90(p, pass, call)) : OK;

@@ -90,6 +90,10 @@ HOST_DEVICE bool writes_output(const Problem &p, Pass pass, int output) {
          given(pass_output(p, pass, output));
 }
 
+HOST_DEVICE bool adds_output(const Problem &p, Pass pass) {
+  return pass == QUERY_GRADIENT && p.a.add_to_dq;
+}
+
 DEVICE int side_start(const Tile &t, bool keys) { return keys ? t.s.k_start : t.s.q_start; }
 DEVICE int side_length(const Tile &t, bool keys) { return keys ? t.s.k_length : t.s.q_length; }
 
@@ -134,8 +138,9 @@ DEVICE void store_output(const Problem &p, const Tile &t, int warp, int output, 
   const Tensor *out = pass_output(p, PASS, output);
   const int row = t.row + 16 * warp;
   const int64_t offset = offset_of(out, t.s.batch, side_start(t, KEYS_OWN) + row, t.head) + column;
-  Destination to = {(T *)out->data + offset, out->stride[1], side_length(t, KEYS_OWN) - row,
-                    (int)out->shape[3] - column, p.output_vectors[output]};
+  Destination to = {(T *)out->data + offset,        out->stride[1],
+                    side_length(t, KEYS_OWN) - row, (int)out->shape[3] - column,
+                    p.output_vectors[output],       adds_output(p, PASS)};
   if (is_f32<T> || (KEYS_OWN && p.splits.value > 1)) {
     to.data = (float *)out->data + offset;
     store_fragment_f32<N>(to, x);

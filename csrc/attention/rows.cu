@@ -7,7 +7,7 @@
 constexpr int THREADS = 256;
 
 struct DeltaParams {
-  Tensor o, dout, lse, dlse;
+  Tensor o, dout, lse, dlse, known;
   float *delta;
   int *counters;
   Divisor blocks_per_head, heads;
@@ -33,7 +33,9 @@ static __global__ void __launch_bounds__(THREADS)
   const int lanes = 1 << p.lanes_log2, lane = threadIdx.x & (lanes - 1);
 
   float sum = 0;
-  if (p.vectors) {
+  if (given(&p.known)) {
+    sum = load_float(&p.known, offset_of(&p.known, batch, row, head));
+  } else if (p.vectors) {
 #pragma unroll 2
     for (int column = lane * LENGTH; column < width; column += lanes * LENGTH) {
       float a[LENGTH], b[LENGTH];
@@ -59,10 +61,10 @@ static __global__ void __launch_bounds__(THREADS)
 
 Status compute_delta(const Problem &problem, const Call *call) {
   const AttentionParams &a = problem.a;
-  DeltaParams p = {a.o, a.dout, a.lse, a.dlse, problem.delta, problem.counters};
+  DeltaParams p = {a.o, a.dout, a.lse, a.dlse, a.delta, problem.delta, problem.counters};
   p.vectors = rows_are_vectors(&a.o);
-  while (p.lanes_log2 < 5 && 32 << p.lanes_log2 < a.o.shape[3] * dtype_size(a.o.dtype))
-    p.lanes_log2++;
+  const int64_t row_bytes = given(&a.delta) ? 0 : a.o.shape[3] * dtype_size(a.o.dtype);
+  while (p.lanes_log2 < 5 && 32 << p.lanes_log2 < row_bytes) p.lanes_log2++;
   p.blocks_per_head = make_divisor(ceil_div(a.o.shape[1], THREADS >> p.lanes_log2));
   p.heads = make_divisor(a.o.shape[2]);
   const Grid grid = {a.o.shape[0] * a.o.shape[2] * p.blocks_per_head.value, THREADS};

@@ -5,10 +5,10 @@
 #define SELECT_INPUTS                                                     \
   FIELD(SelectParams, q), FIELD(SelectParams, k), FIELD(SelectParams, v), \
       NAMED_FIELD(SelectParams, branches[0].gate, "g_slc", true),         \
-      NAMED_FIELD(SelectParams, branches[1].o, "o_cmp", true),            \
       NAMED_FIELD(SelectParams, branches[1].gate, "g_cmp", true),         \
-      NAMED_FIELD(SelectParams, branches[2].o, "o_swa", true),            \
       NAMED_FIELD(SelectParams, branches[2].gate, "g_swa", true),         \
+      NAMED_FIELD(SelectParams, branches[1].o, "o_cmp", true),            \
+      NAMED_FIELD(SelectParams, branches[2].o, "o_swa", true),            \
       NAMED_FIELD(SelectParams, indices, "block_indices", false),         \
       NAMED_FIELD(SelectParams, counts, "block_counts", true),            \
       NAMED_FIELD(SelectParams, cu_q, "cu_seqlens", true),                \
@@ -23,10 +23,12 @@ ENTRY_POINT(nsa_select_bwd, SelectParams, SELECT_INPUTS,
             FIELD(SelectParams, dout), FIELD(SelectParams, deterministic),
             OPTIONAL(SelectParams, dq), OPTIONAL(SelectParams, dk), OPTIONAL(SelectParams, dv),
             NAMED_FIELD(SelectParams, branches[0].d_gate, "dg_slc", true),
-            NAMED_FIELD(SelectParams, branches[1].d_o, "do_cmp", true),
             NAMED_FIELD(SelectParams, branches[1].d_gate, "dg_cmp", true),
+            NAMED_FIELD(SelectParams, branches[2].d_gate, "dg_swa", true),
+            NAMED_FIELD(SelectParams, branches[1].d_o, "do_cmp", true),
+            NAMED_FIELD(SelectParams, branches[1].delta, "delta_cmp", true),
             NAMED_FIELD(SelectParams, branches[2].d_o, "do_swa", true),
-            NAMED_FIELD(SelectParams, branches[2].d_gate, "dg_swa", true))
+            NAMED_FIELD(SelectParams, branches[2].delta, "delta_swa", true))
 
 ENTRY_POINT(nsa_pool_offsets, OffsetParams,
             NAMED_FIELD(OffsetParams, cu_tokens, "cu_seqlens", false), FIELD(OffsetParams, tokens),

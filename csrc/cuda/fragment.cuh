@@ -2,6 +2,7 @@
 // Element i lies in row lane / 4 + 8 * fragment_half(i) and in column fragment_column(i).
 #pragma once
 
+#include "cuda/ptx/pair.cuh"
 #include "cuda/swizzle.cuh"
 #include "cuda/vector.cuh"
 
@@ -44,6 +45,7 @@ struct Destination {
   int64_t stride;
   int rows, columns;
   bool vectors;  // rows are whole, aligned 16-byte vectors
+  bool add;      // to what is there; no other thread may be writing it
 };
 
 template <int N>
@@ -52,7 +54,8 @@ DEVICE void store_fragment_f32(Destination to, const float *x) {
 #pragma unroll
   for (int i = 0; i < N / 2; i++) {
     if (lane_index() / 4 + 8 * fragment_half(i) < to.rows && fragment_column(i) < to.columns) {
-      first[8 * fragment_half(i) * to.stride + i / 4 * 8 + i % 2] = x[i];
+      float *target = first + 8 * fragment_half(i) * to.stride + i / 4 * 8 + i % 2;
+      *target = to.add ? *target + x[i] : x[i];
     }
   }
 }
@@ -81,8 +84,23 @@ DEVICE void store_fragment(Destination to, const float *x, char *staging) {
       for (int pass = 0; pass < CHUNKS / 2; pass++) {
         const int row = pass * (32 / CHUNKS) + lane / CHUNKS, chunk = lane % CHUNKS;
         const uint4 vector = *(const uint4 *)(staging + swizzled<ROW_BYTES>(row, chunk));
-        if (row < to.rows && chunk * 8 < columns)
-          *(uint4 *)(corner + row * to.stride + chunk * 8) = vector;
+        if (row < to.rows && chunk * 8 < columns) {
+          uint4 *target = (uint4 *)(corner + row * to.stride + chunk * 8);
+          if (to.add) {
+            add_to_vector<T>(target, vector);
+          } else {
+            *target = vector;
+          }
+        }
+      }
+    } else if (to.add) {
+#pragma unroll 1
+      for (int i = lane; i < min(to.rows, 16) * PANEL; i += 32) {
+        const int row = i / PANEL, column = i % PANEL;
+        if (column >= columns) continue;
+        const T value = ((const T *)(staging + swizzled<ROW_BYTES>(row, column / 8)))[column % 8];
+        T *target = corner + row * to.stride + column;
+        *target = from_float<T>(to_float(*target) + to_float(value));
       }
     } else {
 #pragma unroll 1

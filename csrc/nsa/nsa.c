@@ -113,6 +113,9 @@ Status nsa_select_bwd(SelectParams *p, const Call *call) {
   TRY(check_gradient(&p->dv, &p->v));
   for (const Branch *branch = p->branches; branch < p->branches + BRANCHES; branch++) {
     TRY(check_gradient(&branch->d_o, &branch->o));
+    REQUIRE(given(&branch->delta) == given(&branch->d_o), "%s and %s must be given together",
+            branch->d_o.name, branch->delta.name);
+    TRY(check_gradient(&branch->delta, &p->lse));
     TRY(check_gradient(&branch->d_gate, &branch->gate));
     if (given(&branch->d_gate)) TRY(check_given(&branch->o));
   }

@@ -20,6 +20,7 @@ typedef struct {
   Tensor o;       // [B, TQ, HQ, V]
   Tensor gate;    // [B, TQ, HQ], of any floating dtype; absent means 1
   Tensor d_o;     // backward only, optional, and never for selection
+  Tensor delta;   // fp32 [B, TQ, HQ], given with d_o: the sum of d_o * o over each row
   Tensor d_gate;  // backward only, optional
 } Branch;
 

@@ -1,6 +1,6 @@
-// The start of backward, in one pass over dout: each branch's d_gate = dout.o and
-// d_o = gate * dout, and what selection's kernels need to know of each row. Eight lanes take one
-// head of one token.
+// The start of backward, in one pass over dout: each branch's d_gate = dout.o,
+// d_o = gate * dout and delta = d_o.o, and what selection's kernels need to know of each row. Eight
+// lanes take one head of one token.
 #include "cuda/launch.cuh"
 #include "cuda/reduce.cuh"
 #include "nsa/plan.cuh"
@@ -25,40 +25,47 @@ static __global__ void __launch_bounds__(THREADS)
   const HeadRow row = head_row(p.q, present ? number : 0);
   const bool padding = is_padding(&p.cu_q, row.token, p.q.shape[1]);
   const float lse = ((const float *)p.lse.data)[offset_of(p.lse, row)] * LOG2_E;
-  float gates[BRANCHES], dots[BRANCHES] = {};
+  float gates[BRANCHES], dots[BRANCHES] = {}, deltas[BRANCHES] = {};
 #pragma unroll
   for (int b = 0; b < BRANCHES; b++) gates[b] = gate_of(p.branches[b], row);
 
 #pragma unroll 2
   for (int column = threadIdx.x % LANES * RUN; present && column < p.dout.shape[3];
        column += LANES * RUN) {
-    float dout[RUN], x[RUN];
+    float dout[RUN], o[BRANCHES][RUN] = {}, d_o[RUN];
     load_run<T>(p.dout, offset_of(p.dout, row), column, params.vectors, dout);
 #pragma unroll
     for (int b = 0; b < BRANCHES; b++) {
       const Branch &branch = p.branches[b];
-      if (b > 0 && !given(&branch.d_gate)) continue;
-      load_run<T>(branch.o, offset_of(branch.o, row), column, params.vectors, x);
+      if (b > 0 && !given(&branch.d_gate) && !given(&branch.d_o)) continue;
+      load_run<T>(branch.o, offset_of(branch.o, row), column, params.vectors, o[b]);
 #pragma unroll
-      for (int i = 0; i < RUN; i++) dots[b] += dout[i] * x[i];
+      for (int i = 0; i < RUN; i++) dots[b] += dout[i] * o[b][i];
     }
 #pragma unroll
     for (int b = 1; b < BRANCHES; b++) {
-      const Tensor &d_o = p.branches[b].d_o;
-      if (!given(&d_o)) continue;
+      const Tensor &to = p.branches[b].d_o;
+      if (!given(&to)) continue;
 #pragma unroll
-      for (int i = 0; i < RUN; i++) x[i] = padding ? 0 : gates[b] * dout[i];
-      store_run<T>(d_o, offset_of(d_o, row), column, params.vectors, x);
+      for (int i = 0; i < RUN; i++) d_o[i] = padding ? 0 : gates[b] * dout[i];
+      store_run<T>(to, offset_of(to, row), column, params.vectors, d_o);
+      unpack_vector<T>(pack_vector<T>(d_o), d_o);  // as rounded, so that delta cancels exactly
+#pragma unroll
+      for (int i = 0; i < RUN; i++) deltas[b] += d_o[i] * o[b][i];
     }
   }
 
 #pragma unroll
-  for (int b = 0; b < BRANCHES; b++) dots[b] = warp_sum<LANES>(dots[b]);
+  for (int b = 0; b < BRANCHES; b++) {
+    dots[b] = warp_sum<LANES>(dots[b]);
+    if (b > 0) deltas[b] = warp_sum<LANES>(deltas[b]);
+  }
   if (!present || threadIdx.x % LANES != 0) return;
 #pragma unroll
   for (int b = 0; b < BRANCHES; b++) {
     const Tensor &d_gate = p.branches[b].d_gate;
     if (given(&d_gate)) store_float(&d_gate, offset_of(d_gate, row), padding ? 0 : dots[b]);
+    if (given(&p.branches[b].delta)) ((float *)p.branches[b].delta.data)[number] = deltas[b];
   }
   const Place place = query_place(&p, row.token);
   params.facts[number] = {lse, dots[0], gates[0], place.first_key + place.position};

@@ -170,14 +170,19 @@ static void write_branch_gradients(const SelectParams *p, Query query, Work *w, 
   const bool padding = is_padding(&p->cu_q, query.row, p->q.shape[1]);
   for (const Branch *branch = p->branches; branch < p->branches + BRANCHES; branch++) {
     load_line(&p->dout, head_offset(&p->dout, query, w, g), w->dout);
+    if (given(&branch->o)) load_line(&branch->o, head_offset(&branch->o, query, w, g), w->line);
     if (given(&branch->d_gate)) {
-      load_line(&branch->o, head_offset(&branch->o, query, w, g), w->line);
       store_float(&branch->d_gate, head_offset(&branch->d_gate, query, w, g),
                   padding ? 0 : dot(w->dout, w->line, w->v_width));
     }
+    if (!given(&branch->d_o)) continue;
+    const int64_t row = head_offset(&branch->d_o, query, w, g);
     scale_line(w->dout, w->v_width, gate_of(branch, query, w, g));
     if (padding) fill_floats(w->dout, w->v_width, 0);
-    store_line(&branch->d_o, head_offset(&branch->d_o, query, w, g), w->dout);
+    store_line(&branch->d_o, row, w->dout);
+    load_line(&branch->d_o, row, w->dout);  // as rounded
+    store_float(&branch->delta, head_offset(&branch->delta, query, w, g),
+                dot(w->dout, w->line, w->v_width));
   }
 }
 

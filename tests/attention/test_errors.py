@@ -162,6 +162,7 @@ def test_bad_pooling(device):
         ({"dmask": torch.zeros(8, 8)}, "dmask needs an additive mask"),
         ({"mask": zeros(8, 8), "dmask": torch.zeros(1, 8)}, "dmask must have the shape"),
         ({"mask": zeros(8, 8), "dmask": zeros(8, 8)}, "dmask must have the dtype"),
+        ({"delta": torch.zeros(1, 7, 2)}, "delta must have the shape"),
         ({"dropout_p": 0.5}, "seed must be given"),
         ({"dropout_p": 0.5, "seed": zeros(0, dtype=torch.int64)}, "seed must have shape"),
         ({"pattern": zeros(1, 1, 1, dtype=torch.bool), "block": 0}, "block must be"),
@@ -177,7 +178,8 @@ def test_the_binding_checks_what_python_passes(changes, message):
         **{"block": 0, "left": -1, "right": -1, "scale": 1, "softcap": 0, "dropout_p": 0},
         **{"pool": 1, "tokens": 0, "o": x, "lse": torch.zeros(1, 8, 2), "dout": x},
         **{"dlse": None, "deterministic": False},
-        **dict.fromkeys(["dq", "dk", "dv", "dmask"]),
+        **dict.fromkeys(["dq", "dk", "dv", "dmask", "delta"]),
+        "add_to_dq": False,
     }
     with pytest.raises((TypeError, ValueError), match=message):
         C.attention_bwd(*(call | changes).values())

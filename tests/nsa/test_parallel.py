@@ -55,6 +55,23 @@ def test_some_gates_with_given_indices(device, present):
     compare(*functions, q, k, v, *chosen)
 
 
+@pytest.mark.parametrize("wanted", range(6), ids=["q", "k", "v", "g_cmp", "g_slc", "g_swa"])
+@pytest.mark.parametrize("width", [16, 20])
+def test_one_gradient_alone_with_gates_of_either_sign(device, wanted, width):
+    q, k, v = qkv(device, BF16, 70, rows=20, group=2, k=width)
+    inputs = [q, k, v, *(4 * gate - 2 for gate in gates(q))]
+    options = {"block_indices": any_indices(q, k, 2, 16), "block_size": 16, "window_size": 7}
+
+    def of_one(function):
+        def call(x):
+            fixed = [y.to(x) for y in inputs]
+            return function(*fixed[:wanted], x, *fixed[wanted + 1 :], **options)
+
+        return call
+
+    compare(of_one(thinops.parallel_nsa), of_one(reference.parallel_nsa), inputs[wanted])
+
+
 def test_counts_per_row(device):
     q, k, v = qkv(device, BF16, 120, rows=20, group=2, k=16)
     counts = torch.randint(0, 7, (1, 20, 1)).to(device)

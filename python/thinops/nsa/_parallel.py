@@ -16,11 +16,9 @@ from thinops._checks import (
 )
 from thinops._dispatch import autocast, autocast_dtype
 from thinops.nsa._compress import Blocks, choose_blocks, compress_blocks
+from thinops.nsa._mix import ABSENT, Gates, select_and_mix
 from thinops.nsa._pool import pool_at, pooled_offsets, pooled_rows
-from thinops.nsa._select import select_and_mix
 from thinops.ops.attention import attention
-
-Gates = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def sum_branches(
@@ -38,19 +36,23 @@ def sum_branches(
 ) -> Any:
     """`pooled` holds the compression branch's keys and values, if it has a gate."""
     g_cmp, g_slc, g_swa = gates
-    o_cmp = o_swa = None
-    if g_cmp is not None and indices is None:
-        o_cmp, lse = compress_blocks(q, pooled[0], pooled[1], blocks, scale, True)
-        indices = choose_blocks(q, pooled[0], lse, blocks, scale, slots)
-    elif g_cmp is not None:
-        o_cmp = compress_blocks(q, pooled[0], pooled[1], blocks, scale, False)
+    compressed = windowed = ABSENT
+    if g_cmp is not None:
+        k_cmp, v_cmp = pooled[0].detach(), pooled[1].detach()
+        compressed = compress_blocks(q.detach(), k_cmp, v_cmp, blocks, scale, True)
+        if indices is None:
+            indices = choose_blocks(q, k_cmp, compressed[1], blocks, scale, slots)
     if window > 0:
         offsets = None if blocks.cu_q is None else (blocks.cu_q, blocks.cu_tokens)
-        o_swa = attention(q, k, v, window=(window - 1, 0), scale=scale, cu_seqlens=offsets)
-    mixture = (g_slc, o_cmp, g_cmp, o_swa, g_swa if window > 0 else None)
+        windowed = attention(
+            q.detach(), k.detach(), v.detach(), window=(window - 1, 0), scale=scale,
+            cu_seqlens=offsets, return_lse=True,
+        )  # fmt: skip
     return select_and_mix(
-        q, k, v, mixture, indices, counts, blocks.cu_q, blocks.cu_tokens, blocks.size, scale
-    )
+        q, k, v, indices, counts, blocks, scale, compressed=compressed, windowed=windowed,
+        gates=(g_cmp, g_slc, g_swa if window > 0 else None), window=window,
+        pooled=ABSENT if g_cmp is None else pooled,
+    )  # fmt: skip
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:

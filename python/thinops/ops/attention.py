@@ -65,7 +65,7 @@ def _new_gradients(*args: Any) -> Gradients:
 def _run_backward(*args: Any) -> Gradients:
     gradients = _new_gradients(*args)
     deterministic = args[-5] or torch.are_deterministic_algorithms_enabled()
-    C.attention_bwd(*args[:-5], deterministic, *gradients)
+    C.attention_bwd(*args[:-5], deterministic, *gradients, None, False)
     return gradients
 
 
@@ -103,6 +103,29 @@ def _differentiate(
 
 
 _forward.differentiate(_save, _differentiate)
+
+
+def add_causal_gradients(
+    operands: tuple[Tensor, Tensor, Tensor],
+    offsets: tuple[Tensor | None, Tensor | None, Tensor | None],
+    scale: float,
+    rows: tuple[Tensor, ...],
+    gradients: Gradients,
+    *,
+    left: int = _UNBOUNDED,
+    pool: int = 1,
+    tokens: int = 0,
+) -> None:
+    """For use inside a launcher: adds to dq, and overwrites dk and dv.
+
+    `offsets` are cu_q, cu_k and cu_tokens. `rows` are o, lse, dout and each row's sum of dout * o.
+    """
+    o, lse, dout, delta = rows
+    C.attention_bwd(
+        *operands, None, None, None, *offsets, None, 0, left, 0, scale, 0.0, 0.0, pool, tokens,
+        o, lse, dout, None, torch.are_deterministic_algorithms_enabled(), *gradients, None,
+        delta, True,
+    )  # fmt: skip
 
 
 def map_operands(
