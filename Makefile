@@ -6,7 +6,8 @@
 #   make test-emulated   the CUDA kernels' tests, on the CPU
 #   make test-asan       the C code's tests under AddressSanitizer and UBSan
 #   make test-bounds     corrupt calls of the CUDA kernels, emulated under AddressSanitizer
-#   make test-memcheck   the GPU tests under compute-sanitizer; TOOL=racecheck picks another tool
+#   make test-memcheck   the GPU tests under compute-sanitizer; TOOL=synccheck picks another tool
+#   make test-racecheck  one call of each kernel under compute-sanitizer's racecheck
 #   make lint            ruff, mypy, clang-format and clang-tidy
 #   make build           the extension module, in place
 
@@ -21,7 +22,7 @@ TOOL = memcheck
 KERNEL_TESTS = -k 'sm80 or sm90' -m 'not gpu and not large and not slow'
 HOST_TESTS = -k 'not (sm80 or sm90 or compile or opcheck)' -m 'not gpu and not large and not slow'
 
-.PHONY: build bench test test-emulated test-asan test-bounds test-memcheck lint clean
+.PHONY: build bench test test-emulated test-asan test-bounds test-memcheck test-racecheck lint clean
 
 # Idle OpenMP threads would otherwise spin on the cores of the other pytest workers.
 test test-emulated test-asan test-bounds: export OMP_WAIT_POLICY ?= passive
@@ -48,6 +49,10 @@ test-bounds: $(SETUP)
 test-memcheck: build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
 	    $(PYTHON) -m pytest --require-gpu $(KERNEL_TESTS) $(ARGS)
+
+test-racecheck: build
+	compute-sanitizer --tool racecheck --error-exitcode 1 \
+	    $(PYTHON) -m pytest --require-gpu tests/test_pipelines.py $(ARGS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff format --check

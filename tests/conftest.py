@@ -88,16 +88,15 @@ def value_checks(path):
 
 
 @pytest.fixture
-def trial(request):
-    """Switches on the module's TRIAL alone. Gives a function that counts the calls that took it."""
-    from thinops._extension import TRIALS, C
+def uses(request):
+    """Forces the module's SPECIALIST on. Gives a function that counts the calls that it serves."""
+    from thinops._extension import C
 
-    name = request.module.TRIAL
-    before = C.trial_uses(name)
-    states = {each: C.switch_trial(each, each == name) for each in {*TRIALS, name}}
-    yield lambda: C.trial_uses(name) - before
-    for each, was_on in states.items():
-        C.switch_trial(each, was_on)
+    name = request.module.SPECIALIST
+    before = C.specialist_uses(name)
+    C.force_specialist(name, True)
+    yield lambda: C.specialist_uses(name) - before
+    C.force_specialist(name, None)
 
 
 @pytest.fixture

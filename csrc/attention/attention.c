@@ -173,9 +173,8 @@ Status attention_bwd(AttentionParams *p, const Call *call) {
   TRY(check_gradient(&p->dv, &p->v));
   TRY(check_mask_gradient(p));
   if (has_no_scores(p)) {
-    if (!p->add_to_dq) TRY(fill(call, &p->dq, 0));
-    TRY(fill(call, &p->dk, 0));
-    TRY(fill(call, &p->dv, 0));
+    const Tensor *const gradients[] = {&p->dq, &p->dk, &p->dv};
+    for (int i = 0; i < 3 && !p->accumulate; i++) TRY(fill(call, gradients[i], 0));
     return fill(call, &p->dmask, 0);
   }
   return call->path == PATH_CPU ? attention_bwd_cpu(p) : ON_CUDA(attention_bwd_cuda(p, call));

@@ -46,7 +46,7 @@ typedef struct {
   Tensor dq, dk, dv;
   Tensor dmask;  // fp32 in the mask's shape, summed over its broadcast dimensions
   bool deterministic;
-  bool add_to_dq;  // instead of overwriting it
+  bool accumulate;  // adds to dq, dk and dv instead of overwriting them
 } AttentionParams;
 
 // attention.c: the checks and the choice of kernel. Every element of each output is written.

@@ -145,7 +145,7 @@ static void find_dq(const Backward *job, int64_t item, const Buffers *b) {
   const int64_t rows = range_length(tile.rows), pitch = row_pitch(&p->q);
   if (rows <= 0) return;
   fill_floats(b->dq_or_dk, TILE * pitch, 0);
-  if (p->add_to_dq) load_rows(query_lines(&p->dq, &tile), b->dq_or_dk);
+  if (p->accumulate) load_rows(query_lines(&p->dq, &tile), b->dq_or_dk);
   for (start_keys(p, &tile); range_length(tile.keys) > 0; next_keys(p, &tile)) {
     if (!find_weights(job, &tile, b)) continue;
     find_dscores(job, &tile, b);
@@ -181,6 +181,8 @@ static void find_dk_and_dv(const Backward *job, int64_t item, const Buffers *b) 
   const int end = visible_queries(p, &owned.s, owned.keys.end - 1).end;
   fill_floats(b->dq_or_dk, TILE * row_pitch(&p->k), 0);
   fill_floats(b->o_or_dv, TILE * row_pitch(&p->v), 0);
+  if (p->accumulate && given(&p->dk)) load_rows(key_lines(p, &p->dk, &owned), b->dq_or_dk);
+  if (p->accumulate && given(&p->dv)) load_rows(key_lines(p, &p->dv, &owned), b->o_or_dv);
   for (Tile tile = owned; tile.head < owned.head + p->q.shape[2] / p->k.shape[2]; tile.head++) {
     for (int64_t row = first; row < end; row += TILE) {
       tile.rows = tile_from(row, end);
@@ -267,8 +269,8 @@ static Status run_passes(const Backward *job) {
 }
 
 Status attention_bwd_cpu(const AttentionParams *p) {
-  if (given(&p->cu_q)) {  // for the rows past the last offset
-    if (!p->add_to_dq) fill_tensor(&p->dq, 0);
+  if (given(&p->cu_q) && !p->accumulate) {  // for the rows past the last offset
+    fill_tensor(&p->dq, 0);
     fill_tensor(&p->dk, 0);
     fill_tensor(&p->dv, 0);
   }

@@ -1,10 +1,11 @@
 // Attention on CUDA: prepares the operands, divides the work and picks each pass's kernel.
 #include "attention/problem.cuh"
-#include "core/trials.h"
+#include "core/specialists.h"
 #include "cuda/device.h"
 #include "cuda/tensor_map.h"
 
 constexpr int64_t SECTION_BYTES = 4 << 20;  // of streamed operands, which should stay in L2
+constexpr int64_t FUSED_LENGTH = 4096;
 
 Status plan_schedule(Problem *p, Pass pass, int rows, int columns, const Call *call) {
   const AttentionParams &a = p->a;
@@ -25,9 +26,8 @@ Status plan_schedule(Problem *p, Pass pass, int rows, int columns, const Call *c
   // The last section needs enough tiles for the short ones to even out the long ones. Wide heads
   // lose more to the cache than that gains.
   const int64_t last_items = (is_wide(*p, pass) ? 128 : 256) * call->multiprocessors / rows;
-  int64_t sections = max64(lanes - max64(ceil_div(last_items, tiles), section), 0) / section + 1;
-  // If one lane outgrows the cache, sections only make its tiles drift apart.
-  if (keys && p->split_heads > heads_cached && take_trial(TRIAL_LONGEST_KEYS_FIRST)) sections = 1;
+  const int64_t sections =
+      max64(lanes - max64(ceil_div(last_items, tiles), section), 0) / section + 1;
   p->schedule = {(int)tiles,
                  (int)(tiles * lanes),
                  (int)sections,
@@ -105,7 +105,7 @@ static AttentionParams with_heads_as_rows(AttentionParams a) {
     return a;
   const Sequence sequence = attention_sequence(&a, 0);
   const Range keys = visible_keys(&a, &sequence, 0);
-  if (keys.end <= keys.begin || !take_trial(TRIAL_HEADS_AS_ROWS)) return a;
+  if (keys.end <= keys.begin || !use_specialist(HEADS_AS_ROWS, true)) return a;
   keep_rows(&a.k, keys), keep_rows(&a.v, keys);
   Tensor *const by_head[] = {&a.q, &a.o, &a.lse};
   for (Tensor *t : by_head) lay_heads_along_rows(t, heads);
@@ -144,8 +144,18 @@ static Status split_groups(Problem *p, const Call *call) {
 static bool can_fuse(const Problem &p, const Call *call) {
   const int64_t width = widest_head(p),
                 sequences = given(&p.a.cu_q) ? sequence_count(&p.a.cu_q) : 1;
-  return on_hopper(p, call) && !p.a.deterministic && !p.correction && !given(&p.a.pattern) &&
-         width > MAX_FUSED_BWD / 2 && width <= MAX_FUSED_BWD && p.a.q.shape[1] >= 32 * sequences;
+  return on_hopper(p, call) && !p.a.deterministic && !p.a.accumulate && !p.correction &&
+         !given(&p.a.pattern) && width > MAX_FUSED_BWD / 2 && width <= MAX_FUSED_BWD &&
+         p.a.q.shape[1] >= 32 * sequences;
+}
+
+// Whether the rows are long and many enough to repay the fused pass for its traffic in fp32 sums.
+static bool has_long_rows(const Problem &p) {
+  const int64_t sequences = given(&p.a.cu_q) ? max64(sequence_count(&p.a.cu_q), 1) : 1;
+  const int64_t queries = p.a.q.shape[1] / sequences, keys = p.a.k.shape[1] / sequences;
+  const int64_t middle = max64(keys - queries / 2, keys / 2);
+  const int64_t seen = min64(p.a.left, middle) + min64(p.a.right, keys - middle);
+  return min64(queries, seen) >= FUSED_LENGTH;
 }
 
 static Status run_fused_pass(Problem queries, const Call *call) {
@@ -165,7 +175,8 @@ Status attention_bwd_cuda(const AttentionParams *a, const Call *call) {
   TRY(scratch(call, floats * sizeof(float) + 2 * sizeof(int), (void **)&p.delta));
   p.counters = (int *)(p.delta + floats);
   if (additive) p.correction = p.delta + queries;
-  if (query_pass && key_pass && can_fuse(p, call) && take_trial(TRIAL_FUSED_BACKWARD))
+  if (query_pass && key_pass && can_fuse(p, call) &&
+      use_specialist(FUSED_BACKWARD, has_long_rows(p)))
     return run_fused_pass(p, call);
 
   // The allocator relies on stream order, which an independent kernel does not keep. So all scratch
@@ -178,7 +189,9 @@ Status attention_bwd_cuda(const AttentionParams *a, const Call *call) {
   TRY(compute_delta(p, call));
   if (query_pass) TRY(run_pass(p, QUERY_GRADIENT, call));
   if (key_pass) TRY(run_pass(keys, KEY_GRADIENT, call));
-  if (keys.splits.value > 1 && given(&a->dk)) TRY(sum_splits(&a->dk, &keys.a.dk, call));
-  if (keys.splits.value > 1 && given(&a->dv)) TRY(sum_splits(&a->dv, &keys.a.dv, call));
+  if (keys.splits.value > 1 && given(&a->dk))
+    TRY(sum_splits(&a->dk, &keys.a.dk, a->accumulate, call));
+  if (keys.splits.value > 1 && given(&a->dv))
+    TRY(sum_splits(&a->dv, &keys.a.dv, a->accumulate, call));
   return given(&a->dmask) ? mask_gradient_sm80(p, call) : OK;
 }

@@ -91,7 +91,7 @@ HOST_DEVICE bool writes_output(const Problem &p, Pass pass, int output) {
 }
 
 HOST_DEVICE bool adds_output(const Problem &p, Pass pass) {
-  return pass == QUERY_GRADIENT && p.a.add_to_dq;
+  return pass != FORWARD && p.a.accumulate && (pass == QUERY_GRADIENT || p.splits.value == 1);
 }
 
 DEVICE int side_start(const Tile &t, bool keys) { return keys ? t.s.k_start : t.s.q_start; }
@@ -143,6 +143,7 @@ DEVICE void store_output(const Problem &p, const Tile &t, int warp, int output, 
                     p.output_vectors[output],       adds_output(p, PASS)};
   if (is_f32<T> || (KEYS_OWN && p.splits.value > 1)) {
     to.data = (float *)out->data + offset;
+    to.add = is_f32<T> && to.add;  // as adds_output says, but known at compile time
     store_fragment_f32<N>(to, x);
   } else if constexpr (!is_f32<T>) {
     store_fragment<T, N>(to, x, staging);
@@ -157,7 +158,7 @@ Status summarise_mask(Problem *p, const Call *call);
 // rows.cu
 Status compute_delta(const Problem &p, const Call *call);
 Status fill_unpacked_rows(const Tensor *t, const Tensor *offsets, float value, const Call *call);
-Status sum_splits(const Tensor *to, const Tensor *parts, const Call *call);
+Status sum_splits(const Tensor *to, const Tensor *parts, bool accumulate, const Call *call);
 
 Status attention_sm80(Problem p, Pass pass, const Call *call);
 Status mask_gradient_sm80(const Problem &p, const Call *call);

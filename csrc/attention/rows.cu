@@ -97,6 +97,7 @@ Status fill_unpacked_rows(const Tensor *t, const Tensor *offsets, float value, c
 
 struct SumParams {
   Tensor to, parts;
+  bool accumulate;
 };
 
 static __global__ void __launch_bounds__(THREADS) sum_parts(const __grid_constant__ SumParams p) {
@@ -106,14 +107,16 @@ static __global__ void __launch_bounds__(THREADS) sum_parts(const __grid_constan
     const float *first =
         (const float *)p.parts.data + offset_of(&p.parts, batch, row, head * splits);
     for (int column = threadIdx.x % 64; column < width; column += 64) {
-      float sum = 0;
+      const int64_t place = offset_of(&p.to, batch, row, head) + column;
+      float sum = p.accumulate ? load_float(&p.to, place) : 0;
       for (int i = 0; i < splits; i++) sum += first[i * p.parts.stride[2] + column];
-      store_float(&p.to, offset_of(&p.to, batch, row, head) + column, sum);
+      store_float(&p.to, place, sum);
     }
   }
 }
 
 // `parts` has several heads for each head of `to`.
-Status sum_splits(const Tensor *to, const Tensor *parts, const Call *call) {
-  return launch<sum_parts>(call, {to->shape[0] * to->shape[1], THREADS}, SumParams{*to, *parts});
+Status sum_splits(const Tensor *to, const Tensor *parts, bool accumulate, const Call *call) {
+  return launch<sum_parts>(call, {to->shape[0] * to->shape[1], THREADS},
+                           SumParams{*to, *parts, accumulate});
 }

@@ -16,6 +16,6 @@ typedef AttentionParams P;
 ENTRY_POINT(attention_fwd, P, INPUTS, FIELD(P, o), OPTIONAL(P, lse))
 ENTRY_POINT(attention_bwd, P, INPUTS, FIELD(P, o), FIELD(P, lse), FIELD(P, dout), OPTIONAL(P, dlse),
             FIELD(P, deterministic), OPTIONAL(P, dq), OPTIONAL(P, dk), OPTIONAL(P, dv),
-            OPTIONAL(P, dmask), OPTIONAL(P, delta), FIELD(P, add_to_dq))
+            OPTIONAL(P, dmask), OPTIONAL(P, delta), FIELD(P, accumulate))
 
 PyMethodDef attention_methods[] = {METHOD(attention_fwd), METHOD(attention_bwd), {0}};

@@ -26,6 +26,7 @@ typedef struct {
   Path highest_path;
   bool emulate;  // emulator builds only: CPU tensors take highest_path
   bool check_values;
+  int most_multiprocessors;  // or 0; with few, small tests give each block of threads many tiles
 } Settings;
 
 extern Settings settings;

@@ -93,6 +93,8 @@ static Status run_on_cuda(Invocation *invocation, Operation operation, void *par
   void *previous;
   TRY(cuda_enter(invocation->device.id, call, &previous));
   if (call->path > settings.highest_path) call->path = settings.highest_path;
+  if (settings.most_multiprocessors > 0)
+    call->multiprocessors = (int)min64(call->multiprocessors, settings.most_multiprocessors);
   Status status = settings.emulate ? OK : current_stream(invocation->device, &call->stream);
   if (status == OK) status = run(invocation, operation, params);
   cuda_leave(previous);

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "core/trials.h"
+#include "core/specialists.h"
 #include "cuda/device.h"
 
 #ifndef THINOPS_ARCHITECTURES
@@ -33,24 +33,32 @@ static PyObject *configure(PyObject *module, PyObject *args) {
   Py_RETURN_NONE;
 }
 
-// switch_trial(name: str, on: bool) -> whether it was on
-static PyObject *py_switch_trial(PyObject *module, PyObject *args) {
-  const char *name;
-  int on;
+// limit_multiprocessors(count: int), where 0 is no limit
+static PyObject *limit_multiprocessors(PyObject *module, PyObject *args) {
   (void)module;
-  if (!PyArg_ParseTuple(args, "sp", &name, &on)) return NULL;
-  bool was_on;
-  const Status status = switch_trial(name, on, &was_on);
-  return status == OK ? PyBool_FromLong(was_on) : raise_status(status);
+  if (!PyArg_ParseTuple(args, "i", &settings.most_multiprocessors)) return NULL;
+  Py_RETURN_NONE;
 }
 
-// trial_uses(name: str) -> how many calls have taken it
-static PyObject *trial_uses(PyObject *module, PyObject *args) {
+// force_specialist(name: str, on: bool | None)
+static PyObject *force_specialist(PyObject *module, PyObject *args) {
+  const char *name;
+  PyObject *on;
+  (void)module;
+  if (!PyArg_ParseTuple(args, "sO", &name, &on)) return NULL;
+  const Usage usage = on == Py_True ? ALWAYS : on == Py_False ? NEVER : WHERE_FASTER;
+  const Status status = set_specialist_usage(name, usage);
+  if (status != OK) return raise_status(status);
+  Py_RETURN_NONE;
+}
+
+// specialist_uses(name: str) -> how many calls it has served
+static PyObject *specialist_uses(PyObject *module, PyObject *args) {
   const char *name;
   (void)module;
   if (!PyArg_ParseTuple(args, "s", &name)) return NULL;
   int64_t uses;
-  const Status status = count_trial_uses(name, &uses);
+  const Status status = count_specialist_uses(name, &uses);
   return status == OK ? PyLong_FromLongLong(uses) : raise_status(status);
 }
 
@@ -71,9 +79,11 @@ static PyObject *cuda_path(PyObject *module, PyObject *args) {
   return PyUnicode_FromString(path_names[min64(call.path, settings.highest_path)]);
 }
 
-PyMethodDef settings_methods[] = {{"configure", configure, METH_VARARGS, NULL},
-                                  {"switch_trial", py_switch_trial, METH_VARARGS, NULL},
-                                  {"trial_uses", trial_uses, METH_VARARGS, NULL},
-                                  {"build_info", build_info, METH_NOARGS, NULL},
-                                  {"cuda_path", cuda_path, METH_VARARGS, NULL},
-                                  {0}};
+PyMethodDef settings_methods[] = {
+    {"configure", configure, METH_VARARGS, NULL},
+    {"limit_multiprocessors", limit_multiprocessors, METH_VARARGS, NULL},
+    {"force_specialist", force_specialist, METH_VARARGS, NULL},
+    {"specialist_uses", specialist_uses, METH_VARARGS, NULL},
+    {"build_info", build_info, METH_NOARGS, NULL},
+    {"cuda_path", cuda_path, METH_VARARGS, NULL},
+    {0}};

@@ -224,7 +224,7 @@ static double estimated_time(const Product *p, int width, int multiprocessors) {
 }
 
 Status dsd_sm90(const Product *product, const Call *call) {
-  const int width = choose_width(product, call, estimated_time);
+  const int width = choose_width(product, call, USUAL_WIDTH, estimated_time);
   const int run = (int)product->outline.run, side = min(product->plan.block, 64);
   DsdParams p = {};
   p.pipeline.a = tiling_of(product->plan.transposed, PANEL_ROWS, side, side);

@@ -1,7 +1,9 @@
 // Checks a product, brings it into the kernels' form and chooses one.
 #include "blocksparse/matmul.h"
 
-#include "core/trials.h"
+#include <math.h>
+
+#include "core/specialists.h"
 #include "cuda/device.h"
 
 static Tensor flipped_if(const Tensor *t, bool flip) { return flip ? transposed(*t, 2, 3) : *t; }
@@ -135,7 +137,7 @@ static Status prepare_short_runs(Product *p, const Call *call) {
   const Plan *plan = &p->plan;
   const int64_t b_reads =
       (int64_t)plan->step_count * STEP_CELLS / p->b.shape[1] / plan->column_cells;
-  const int64_t a_reads = p->tile_counts[TILE_WIDTHS - 1] / plan->panel_count;
+  const int64_t a_reads = p->tile_counts[USUAL_WIDTH - 1] / plan->panel_count;
   if (p->sampled) TRY(turn_for_gathering(call, &p->a, 2, a_reads));
   return turn_for_gathering(call, &p->b, p->sampled ? 3 : 2, b_reads);
 }
@@ -159,28 +161,39 @@ static bool is_small(const Product *p, double most) {
   return p->numbers && p->c.dtype != F32 && depth >= 1 && depth <= SMALL_DEPTH && products <= most;
 }
 
-// Whether sdd stores at most an eighth of the blocks, and those lie apart.
-static bool is_scattered(const Product *p) {
-  return p->sampled && p->numbers && p->plan.block < STEP_COLUMNS &&
-         8.0 * (double)p->c.shape[1] * p->plan.block * p->plan.block <=
-             (double)p->b.shape[1] * (double)p->a.shape[2] * (double)p->b.shape[3] &&
-         p->outline.run < STEP_COLUMNS;
+// TMA is slow to fetch a packed operand in blocks of 16.
+static bool small_tiles_pay(const Product *p, const Call *call) {
+  return !is_small(p, p->sampled || p->plan.block > CELL ? 1024 : 8192) &&
+         covering_tiles(p, SMALL_TILE_ROWS, SMALL_TILE_COLUMNS) <= call->multiprocessors;
 }
 
-typedef enum { SMALL, SQUARES, PORTABLE, HOPPER, SCATTERED } Kernel;
+// Whether sdd stores at most an eighth of the blocks, its steps still cover much of the result, and
+// the regions keep the multiprocessors busy.
+static bool scattering_pays(const Product *p, const Call *call) {
+  const double cells = (double)p->b.shape[1] * p->plan.row_cells * p->plan.column_cells;
+  const int64_t regions = covering_tiles(p, REGION_ROWS, REGION_COLUMNS);
+  return (double)p->c.shape[1] <= cells / 8 &&
+         (double)p->plan.step_count * PANEL_CELLS * STEP_CELLS >= cells * 3 / 8 &&
+         p->a.shape[3] >= 512 &&
+         (double)regions >= 0.85 * (double)round_up(regions, call->multiprocessors);
+}
+
+typedef enum { SMALL, SMALL_ON_HOPPER, PORTABLE, HOPPER, SCATTERED } Kernel;
 
 static Kernel choose_kernel(const Product *p, const Call *call) {
-  if (!is_small(p, 1024) && is_small(p, 32768) && take_trial(TRIAL_SMALL_SQUARES)) return SQUARES;
+  const bool hopper = call->path == PATH_SM90 && p->c.dtype != F32 && within_tma_limits(&p->a) &&
+                      within_tma_limits(&p->b) && within_tma_limits(&p->c);
+  if (hopper && is_small(p, INFINITY) && use_specialist(SMALL_TILES, small_tiles_pay(p, call)))
+    return SMALL_ON_HOPPER;
   if (is_small(p, 8192)) return SMALL;
-  if (call->path != PATH_SM90 || p->c.dtype == F32 || !within_tma_limits(&p->a) ||
-      !within_tma_limits(&p->b) || !within_tma_limits(&p->c))
-    return PORTABLE;
-  return is_scattered(p) && take_trial(TRIAL_SCATTERED_SDD) ? SCATTERED : HOPPER;
+  if (!hopper) return PORTABLE;
+  const bool scatters = p->sampled && p->numbers && p->plan.block == CELL;
+  return scatters && use_specialist(SCATTERED_SDD, scattering_pays(p, call)) ? SCATTERED : HOPPER;
 }
 
 static Status launch_product(const Product *p, const Call *call, Kernel kernel) {
   if (kernel == SMALL) return ON_CUDA(product_small(p, call));
-  if (kernel == SQUARES) return ON_CUDA(product_squares(p, call));
+  if (kernel == SMALL_ON_HOPPER) return ON_SM90(product_small_sm90(p, call));
   if (kernel == PORTABLE) return ON_CUDA(product_sm80(p, call));
   if (kernel == SCATTERED) return ON_SM90(sdd_scattered_sm90(p, call));
   return ON_SM90((p->sampled ? sdd_sm90 : dsd_sm90)(p, call));

@@ -122,12 +122,12 @@ static void add_slice(const Product *p, const Tile *t, int64_t k, float *sums) {
 }
 
 static void sdd_item(const Product *p, int64_t item, float *sums) {
-  const int count = p->tile_counts[TILE_WIDTHS - 1];
-  const int32_t *fields = p->tiles[TILE_WIDTHS - 1] + item % count * TILE_FIELDS;
+  const int count = p->tile_counts[USUAL_WIDTH - 1];
+  const int32_t *fields = p->tiles[USUAL_WIDTH - 1] + item % count * TILE_FIELDS;
   const int panel = tile_panel(&p->plan, fields);
   const Span steps = tile_steps(&p->plan, fields);
   const Tile tile = {item / count, panel / p->plan.panels_per_head, panel, steps.first,
-                     (int)min64(steps.count, TILE_WIDTHS) * STEP_CELLS};
+                     (int)min64(steps.count, USUAL_WIDTH) * STEP_CELLS};
   fill_floats(sums, SUMS, 0);
   for (int64_t k = 0; k < p->a.shape[3]; k += DEPTH) add_slice(p, &tile, k, sums);
   for (int64_t m = 0; m < PANEL_CELLS; m++) {
@@ -146,7 +146,7 @@ static void run_items(const void *context, int64_t begin, int64_t end, float *bu
 }
 
 Status product_cpu(const Product *p) {
-  const int64_t items = p->sampled ? p->tile_counts[TILE_WIDTHS - 1]
+  const int64_t items = p->sampled ? p->tile_counts[USUAL_WIDTH - 1]
                                    : p->plan.panel_count * ceil_div(p->c.shape[3], STRIP);
   return parallel_for(p->c.shape[0] * items, SUMS, SUMS + RIGHT + LEFT, run_items, p);
 }

@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-#include "blocksparse/matmul.h"
+#include "blocksparse/operands_sm90.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/math.cuh"
@@ -18,7 +18,7 @@
 #include "cuda/swizzle.cuh"
 
 constexpr int THREADS = 384, PRODUCER_WARPS = 4, CONSUMER_WARPS = 8;
-constexpr int DEPTH = 64, A_BYTES = PANEL_ROWS * DEPTH * 2, CHUNK_BYTES = CELL * 64 * 2;
+constexpr int A_BYTES = PANEL_ROWS * DEPTH * 2, CHUNK_BYTES = CELL * 64 * 2;
 
 // Shared memory: the ring, two chunks per consumer warp, two barriers and a word per stage.
 constexpr int RING_BYTES = 192 * 1024, MAX_STAGES = 8;
@@ -26,44 +26,7 @@ constexpr int FULL_BARRIERS = RING_BYTES + CONSUMER_WARPS * 2 * CHUNK_BYTES;
 constexpr int EMPTY_BARRIERS = FULL_BARRIERS + 8 * MAX_STAGES;
 constexpr int MASKS = EMPTY_BARRIERS + 8 * MAX_STAGES, SHARED_BYTES = MASKS + 4 * MAX_STAGES;
 
-// How an operand's tile lies in a stage. It is made of boxes that are 64 long on one axis and a
-// run of the plan on the other, the gathered one.
-struct Tiling {
-  bool across;  // rows run along M or N, not K
-  int row_bytes, box_extent, box_depth, extent;
-  uint32_t cell_offsets[STEP_CELLS];  // of each 16 along K
-};
-
-// The offset of the box or cell that starts at `e` along M or N and `k` along K.
-HOST_DEVICE uint32_t box_offset(const Tiling &t, int e, int k) {
-  const int within = k & (t.box_depth - 1);
-  return t.across ? e * DEPTH * 2 + k * t.row_bytes
-                  : (k - within) * t.extent * 2 + e * t.row_bytes + within * 2;
-}
-
-static inline Tiling tiling_of(bool across, int extent, int box_extent, int box_depth) {
-  Tiling t = {across, 2 * (across ? box_extent : box_depth), box_extent, box_depth, extent, {}};
-  for (int k = 0; k < STEP_CELLS; k++) t.cell_offsets[k] = box_offset(t, 0, k * CELL);
-  return t;
-}
-
-// Maps a dense matrix whose aligned lines are its rows or its columns.
-static inline Status map_matrix(TensorMap *map, const Tensor *t, int box_rows, int box_columns) {
-  const bool flip = is_column_major(t);
-  const Tensor view = flip ? transposed(*t, 2, 3) : *t;
-  const int box[4] = {1, 1, flip ? box_columns : box_rows, flip ? box_rows : box_columns};
-  return make_tensor_map(map, &view, box, 2 * box[3]);
-}
-
-// Maps a packed tensor as [Z, 1, nnz * block, block].
-static inline Status map_packed(TensorMap *map, const Tensor *t, int box_rows, int box_columns) {
-  Tensor rows = *t;
-  rows.shape[1] = 1, rows.stride[1] = 0;
-  rows.shape[2] = t->shape[1] * t->shape[2];
-  return map_matrix(map, &rows, box_rows, box_columns);
-}
-
-// Where a cell lies in that map.
+// Where a cell lies in the map of a packed tensor.
 DEVICE int packed_row(const Plan &plan, int cell) { return cell >> (__ffs(plan.block / CELL) - 1); }
 DEVICE int packed_column(const Plan &plan, int cell) {
   return (cell & (plan.block / CELL - 1)) * CELL;
@@ -79,16 +42,16 @@ struct Pipeline {
 
 // Nanoseconds on an H100 for a tile that is `width` steps wide: for one stage, and for storing it.
 static inline double stage_time(int width) {
-  return width == 1 ? 370 : width == 2 ? 460 : width == 3 ? 570 : 720;
+  return width == 1 ? 370 : width == 2 ? 460 : width == 3 ? 570 : 110 + 152 * width;
 }
 static inline double store_time(int width) { return 200 + 300 * width; }
 
-// The width that `estimate` finds fastest.
-static inline int choose_width(const Product *p, const Call *call,
+// The width up to `widest` that `estimate` finds fastest.
+static inline int choose_width(const Product *p, const Call *call, int widest,
                                double (*estimate)(const Product *, int width,
                                                   int multiprocessors)) {
-  int best = TILE_WIDTHS;
-  for (int width = TILE_WIDTHS - 1; width >= 1; width--) {
+  int best = widest;
+  for (int width = widest - 1; width >= 1; width--) {
     if (estimate(p, width, call->multiprocessors) < estimate(p, best, call->multiprocessors))
       best = width;
   }
@@ -193,28 +156,21 @@ DEVICE Ring<N> open_ring(int arrivals_to_fill) {
   return ring;
 }
 
-// Fetches the box that starts at (e, k) of a matrix.
-DEVICE void load_box(uint32_t to, const TensorMap *map, bool across, uint32_t barrier, int z,
-                     int head, int e, int k) {
-  tma_load(to, map, barrier, z, head, across ? k : e, across ? e : k);
-}
-
-DEVICE uint64_t descriptor_of(const Tiling &t, uint32_t address) {
-  const uint32_t next_tile = t.across ? t.row_bytes * DEPTH : 16;
-  return t.row_bytes == 128  ? matrix_descriptor<128>(address, next_tile)
-         : t.row_bytes == 64 ? matrix_descriptor<64>(address, next_tile)
-                             : matrix_descriptor<32>(address, next_tile);
-}
-
 // Starts the products of columns [first, end) of a stage's cells.
 template <typename T, int N, bool A_ACROSS, bool B_ACROSS>
 DEVICE void start_products(const Pipeline &p, uint64_t a, uint64_t b, int first, int end,
                            float (&sums)[N / 2]) {
+  constexpr int FIRST = N > 256 ? 192 : N;  // one wgmma has at most 256 columns
   wgmma_fence();
 #pragma unroll
   for (int k = first; k < end; k++) {
-    wgmma_shared<T, N, A_ACROSS, B_ACROSS>(sums, advance_descriptor(a, p.a.cell_offsets[k]),
-                                           advance_descriptor(b, p.b.cell_offsets[k]));
+    const uint64_t left = advance_descriptor(a, p.a.cell_offsets[k]);
+    const uint64_t right = advance_descriptor(b, p.b.cell_offsets[k]);
+    wgmma_shared<T, FIRST, A_ACROSS, B_ACROSS>(sums, left, right);
+    if constexpr (N > FIRST) {
+      wgmma_shared<T, N - FIRST, A_ACROSS, B_ACROSS>(sums + FIRST / 2, left,
+                                                     advance_descriptor(right, FIRST * DEPTH * 2));
+    }
   }
   wgmma_commit();
 }

@@ -21,8 +21,16 @@ enum { PANEL_FIRST_STEP, PANEL_STEP_COUNT, PANEL_LINES, PANEL_FIELDS = PANEL_LIN
 // row by row: each is -1, or its offset in the packed tensor divided by 16.
 enum { STEP_LINES, STEP_MASK = STEP_CELLS, STEP_SQUARES };
 
-// A row of a table of tiles, which cuts each panel into pieces of at most 1, 2, 3 or 4 steps.
-enum { TILE_PANEL, TILE_FIRST_STEP, TILE_STEP_COUNT, TILE_FIELDS, TILE_WIDTHS = 4 };
+// A row of a table of tiles, which cuts each panel into pieces of at most 1 to 6 steps. Only
+// Hopper's sdd goes beyond the usual width.
+enum {
+  TILE_PANEL,
+  TILE_FIRST_STEP,
+  TILE_STEP_COUNT,
+  TILE_FIELDS,
+  USUAL_WIDTH = 4,
+  TILE_WIDTHS = 6
+};
 
 // A row of softmax's table: a block row's stored blocks, and the first that is not left of the
 // diagonal.

@@ -1,5 +1,4 @@
-// Sparse = dense x dense on Hopper for scattered blocks of 16 or 32, multiplying stored blocks
-// only.
+// Sparse = dense x dense on Hopper for scattered blocks of 16, multiplying stored blocks only.
 //
 // So few sums are needed that a block of threads can take a region of 256 x 512, and read half as
 // much of a and b as the tiles of sdd_sm90.cu do. Its consumer warps share out the region's stored
@@ -9,7 +8,7 @@
 #include "cuda/fragment.cuh"
 #include "cuda/scan.cuh"
 
-constexpr int REGION_ROWS = 256, REGION_COLUMNS = 512, REGION_WARPS = 16;
+constexpr int REGION_WARPS = 16, WARP_BLOCKS = 6;
 constexpr int REGION_THREADS = 32 * (PRODUCER_WARPS + REGION_WARPS);
 constexpr int LINE_BYTES = DEPTH * 2, STAGES_BYTES = 224 * 1024;
 
@@ -38,8 +37,8 @@ struct Region {
 };
 
 // A box has rows of 128 bytes: a block's lines along K or, if ACROSS, 64 lines that run across K.
-template <int BLOCK, bool ACROSS>
-constexpr int BOX_LINES = ACROSS ? 64 : BLOCK;
+template <bool ACROSS>
+constexpr int BOX_LINES = ACROSS ? 64 : CELL;
 
 DEVICE RegionMemory &region_memory() { return *(RegionMemory *)dynamic_shared(); }
 DEVICE int count_below(uint32_t bits, int bit) { return __popc(bits & ((1U << bit) - 1)); }
@@ -59,16 +58,16 @@ DEVICE int block_number(const ScatteredParams &p, const Region &r, int row, int 
 }
 
 // The boxes that cover a set of blocks' lines.
-template <int BLOCK, bool ACROSS>
+template <bool ACROSS>
 DEVICE uint32_t boxes_of(uint32_t lines) {
-  constexpr int SHARERS = BOX_LINES<BLOCK, ACROSS> / BLOCK;
+  constexpr int SHARERS = BOX_LINES<ACROSS> / CELL;
   const int first = lane_index() * SHARERS;
   return __ballot_sync(ALL_LANES, first < 32 && lines >> first % 32 & ((1 << SHARERS) - 1));
 }
 
-template <int BLOCK, bool A_ACROSS, bool B_ACROSS>
+template <bool A_ACROSS, bool B_ACROSS>
 DEVICE Region survey_region(const ScatteredParams &p, int warp) {
-  constexpr int ROWS = REGION_ROWS / BLOCK, COLUMNS = REGION_COLUMNS / BLOCK;
+  constexpr int ROWS = REGION_ROWS / CELL, COLUMNS = REGION_COLUMNS / CELL;
   const uint32_t band = blockIdx.x / p.region_columns, plane = band / p.region_rows;
   const int lane = lane_index();
   Region r = {(int)(plane / p.heads), (int)(plane % p.heads), (int)(band % p.region_rows * ROWS),
@@ -82,10 +81,10 @@ DEVICE Region survey_region(const ScatteredParams &p, int warp) {
   r.stored = lane < ROWS ? region_memory().stored[lane] : 0;
   r.before = warp_inclusive_sum(__popc(r.stored)) - __popc(r.stored);
   r.count = __shfl_sync(ALL_LANES, r.before, ROWS);
-  r.a_boxes = boxes_of<BLOCK, A_ACROSS>(__ballot_sync(ALL_LANES, r.stored != 0));
-  r.b_boxes = boxes_of<BLOCK, B_ACROSS>(__reduce_or_sync(ALL_LANES, r.stored));
-  r.a_bytes = __popc(r.a_boxes) * BOX_LINES<BLOCK, A_ACROSS> * LINE_BYTES;
-  r.stage_bytes = r.a_bytes + __popc(r.b_boxes) * BOX_LINES<BLOCK, B_ACROSS> * LINE_BYTES;
+  r.a_boxes = boxes_of<A_ACROSS>(__ballot_sync(ALL_LANES, r.stored != 0));
+  r.b_boxes = boxes_of<B_ACROSS>(__reduce_or_sync(ALL_LANES, r.stored));
+  r.a_bytes = __popc(r.a_boxes) * BOX_LINES<A_ACROSS> * LINE_BYTES;
+  r.stage_bytes = r.a_bytes + __popc(r.b_boxes) * BOX_LINES<B_ACROSS> * LINE_BYTES;
   r.ring = min(STAGES_BYTES / max(r.stage_bytes, 1), MAX_STAGES);
   return r;
 }
@@ -100,13 +99,13 @@ DEVICE void advance(Turn &turn, const Region &r) {
 }
 
 // Each box has a thread of its own: the first 32 stand for those of a, and the next for those of b.
-template <int BLOCK, bool A_ACROSS, bool B_ACROSS>
+template <bool A_ACROSS, bool B_ACROSS>
 DEVICE void produce(const ScatteredParams &p, const Region &r, int warp, int rounds) {
   RegionMemory &memory = region_memory();
   const int index = lane_index() * PRODUCER_WARPS + warp, box = index % 32;
   const bool of_a = index < 32;
   const uint32_t boxes = of_a ? r.a_boxes : index < 64 ? r.b_boxes : 0;
-  const int lines = of_a ? BOX_LINES<BLOCK, A_ACROSS> : BOX_LINES<BLOCK, B_ACROSS>;
+  const int lines = of_a ? BOX_LINES<A_ACROSS> : BOX_LINES<B_ACROSS>;
   const uint32_t place = shared_address(memory.stages) + (of_a ? 0 : r.a_bytes) +
                          count_below(boxes, box) * lines * LINE_BYTES;
   const bool fetches = boxes >> box & 1;
@@ -122,44 +121,36 @@ DEVICE void produce(const ScatteredParams &p, const Region &r, int warp, int rou
       __syncwarp();
       if (!fetches) continue;
       load_box(place + turn.slot * r.stage_bytes, of_a ? &p.a : &p.b, of_a ? A_ACROSS : B_ACROSS,
-               full, r.z, r.head, (of_a ? r.row : r.column) * BLOCK + box * lines, s * DEPTH);
+               full, r.z, r.head, (of_a ? r.row : r.column) * CELL + box * lines, s * DEPTH);
     }
   }
 }
 
-// Where in a stage this lane finds the first cell of a line of blocks, as mma's A fragment.
-template <int BLOCK, bool ACROSS>
+// Where in a stage this lane finds the first cell of a line, as mma's A fragment.
+template <bool ACROSS>
 DEVICE uint32_t lane_offset(uint32_t boxes, int line) {
-  constexpr int LINES = BOX_LINES<BLOCK, ACROSS>;
-  const int lane = lane_index(), first = line * BLOCK;
+  constexpr int LINES = BOX_LINES<ACROSS>;
+  const int lane = lane_index(), first = line * CELL;
   return count_below(boxes, first / LINES) * LINES * LINE_BYTES +
          (ACROSS ? swizzled(lane / 16 * 8 + lane % 8, first % LINES / 8 + lane / 8 % 2)
                  : swizzled(lane % 16, lane / 16));
 }
 
-// The cell that lies `e` cells on along M or N, and `k` along K.
+// The cell that lies `k` cells on along K.
 template <bool ACROSS>
-DEVICE void load_cell(uint32_t *out, uint32_t address, int e, int k) {
-  load_matrices<ACROSS>(
-      out, (address ^ (ACROSS ? e : k) * CELL * 2) + (ACROSS ? k : e) * CELL * LINE_BYTES);
+DEVICE void load_cell(uint32_t *out, uint32_t address, int k) {
+  load_matrices<ACROSS>(out, ACROSS ? address + k * CELL * LINE_BYTES : address ^ k * CELL * 2);
 }
 
-template <typename T, int SIDE, bool A_ACROSS, bool B_ACROSS>
-DEVICE void multiply_block(float (&sums)[SIDE * SIDE][8], uint32_t a, uint32_t b) {
+template <typename T, bool A_ACROSS, bool B_ACROSS>
+DEVICE void multiply_block(float *sums, uint32_t a, uint32_t b) {
 #pragma unroll
   for (int k = 0; k < DEPTH / CELL; k++) {
-    uint32_t left[SIDE][4], right[4];
-#pragma unroll
-    for (int m = 0; m < SIDE; m++) load_cell<A_ACROSS>(left[m], a, m, k);
-#pragma unroll
-    for (int n = 0; n < SIDE; n++) {
-      load_cell<B_ACROSS>(right, b, n, k);
-#pragma unroll
-      for (int m = 0; m < SIDE; m++) {
-        mma<T>(sums[m * SIDE + n], left[m], right[0], right[2]);
-        mma<T>(sums[m * SIDE + n] + 4, left[m], right[1], right[3]);
-      }
-    }
+    uint32_t left[4], right[4];
+    load_cell<A_ACROSS>(left, a, k);
+    load_cell<B_ACROSS>(right, b, k);
+    mma<T>(sums, left, right[0], right[2]);
+    mma<T>(sums + 4, left, right[1], right[3]);
   }
 }
 
@@ -170,35 +161,27 @@ DEVICE int2 find_block(const Region &r, int rank) {
                                    rank - __shfl_sync(ALL_LANES, r.before, row)));
 }
 
-template <typename T, int SIDE>
-DEVICE void store_block(uint16_t *to, const float (&sums)[SIDE * SIDE][8]) {
+template <typename T>
+DEVICE void store_block(uint16_t *to, const float *sums) {
 #pragma unroll
-  for (int cell = 0; cell < SIDE * SIDE; cell++) {
-#pragma unroll
-    for (int i = 0; i < 8; i += 2) {
-      const int row = cell / SIDE * CELL + lane_index() / 4 + 8 * fragment_half(i);
-      *(uint32_t *)(to + row * SIDE * CELL + cell % SIDE * CELL + fragment_column(i)) =
-          pack_pair<T>(sums[cell][i], sums[cell][i + 1]);
-    }
+  for (int i = 0; i < 8; i += 2) {
+    const int row = lane_index() / 4 + 8 * fragment_half(i);
+    *(uint32_t *)(to + row * CELL + fragment_column(i)) = pack_pair<T>(sums[i], sums[i + 1]);
   }
 }
 
-template <int BLOCK>
-constexpr int WARP_BLOCKS = BLOCK == CELL ? 6 : 2;
-
 // One round: the warp takes every REGION_WARPS-th stored block from `first` on.
-template <typename T, int BLOCK, bool A_ACROSS, bool B_ACROSS>
+template <typename T, bool A_ACROSS, bool B_ACROSS>
 DEVICE void consume(const ScatteredParams &p, const Region &r, int first, Turn &turn) {
-  constexpr int SIDE = BLOCK / CELL, MOST = WARP_BLOCKS<BLOCK>;
   RegionMemory &memory = region_memory();
-  float sums[MOST][SIDE * SIDE][8] = {};
-  uint32_t a[MOST], b[MOST];
+  float sums[WARP_BLOCKS][8] = {};
+  uint32_t a[WARP_BLOCKS], b[WARP_BLOCKS];
   int own_number = 0;  // lane i keeps that of block i
 #pragma unroll
-  for (int i = 0; i < MOST; i++) {
+  for (int i = 0; i < WARP_BLOCKS; i++) {
     const int2 at = find_block(r, min(first + i * REGION_WARPS, r.count - 1));
-    a[i] = lane_offset<BLOCK, A_ACROSS>(r.a_boxes, at.x);
-    b[i] = lane_offset<BLOCK, B_ACROSS>(r.b_boxes, at.y) + r.a_bytes;
+    a[i] = lane_offset<A_ACROSS>(r.a_boxes, at.x);
+    b[i] = lane_offset<B_ACROSS>(r.b_boxes, at.y) + r.a_bytes;
     if (lane_index() == i) own_number = block_number(p, r, at.x, at.y);
   }
 #pragma unroll 1
@@ -206,25 +189,25 @@ DEVICE void consume(const ScatteredParams &p, const Region &r, int first, Turn &
     const uint32_t stage = shared_address(memory.stages) + turn.slot * r.stage_bytes;
     mbarrier_wait(shared_address(&memory.full[turn.slot]), turn.parity);
 #pragma unroll
-    for (int i = 0; i < MOST; i++) {
+    for (int i = 0; i < WARP_BLOCKS; i++) {
       if (first + i * REGION_WARPS >= r.count) break;
-      multiply_block<T, SIDE, A_ACROSS, B_ACROSS>(sums[i], stage + a[i], stage + b[i]);
+      multiply_block<T, A_ACROSS, B_ACROSS>(sums[i], stage + a[i], stage + b[i]);
     }
     __syncwarp();
     if (lane_index() == 0) mbarrier_arrive(shared_address(&memory.empty[turn.slot]));
   }
 #pragma unroll
-  for (int i = 0; i < MOST; i++) {
+  for (int i = 0; i < WARP_BLOCKS; i++) {
     if (first + i * REGION_WARPS >= r.count) break;
     const int64_t number = __shfl_sync(ALL_LANES, own_number, i);
-    store_block<T, SIDE>(p.c + r.z * p.batch_stride + number * BLOCK * BLOCK, sums[i]);
+    store_block<T>(p.c + r.z * p.batch_stride + number * CELL * CELL, sums[i]);
   }
 }
 
-template <typename T, int BLOCK, bool A_ACROSS, bool B_ACROSS>
+template <typename T, bool A_ACROSS, bool B_ACROSS>
 static __global__ void __launch_bounds__(REGION_THREADS, 1)
     scattered_sdd(const __grid_constant__ ScatteredParams p) {
-  constexpr int ROUND_BLOCKS = REGION_WARPS * WARP_BLOCKS<BLOCK>;
+  constexpr int ROUND_BLOCKS = REGION_WARPS * WARP_BLOCKS;
   if (threadIdx.x < MAX_STAGES) {
     mbarrier_init(shared_address(&region_memory().full[threadIdx.x]), PRODUCER_WARPS);
     mbarrier_init(shared_address(&region_memory().empty[threadIdx.x]), REGION_WARPS);
@@ -232,42 +215,34 @@ static __global__ void __launch_bounds__(REGION_THREADS, 1)
   }
   if (threadIdx.x == 32) prefetch_tensor_map(&p.a), prefetch_tensor_map(&p.b);
   const int warp = uniform_warp_index();
-  const Region r = survey_region<BLOCK, A_ACROSS, B_ACROSS>(p, warp);
+  const Region r = survey_region<A_ACROSS, B_ACROSS>(p, warp);
   const int rounds = (r.count + ROUND_BLOCKS - 1) / ROUND_BLOCKS;
-  if (warp < PRODUCER_WARPS) return produce<BLOCK, A_ACROSS, B_ACROSS>(p, r, warp, rounds);
+  if (warp < PRODUCER_WARPS) return produce<A_ACROSS, B_ACROSS>(p, r, warp, rounds);
   Turn turn = {};
   for (int round = 0; round < rounds; round++)
-    consume<T, BLOCK, A_ACROSS, B_ACROSS>(p, r, round * ROUND_BLOCKS + warp - PRODUCER_WARPS, turn);
+    consume<T, A_ACROSS, B_ACROSS>(p, r, round * ROUND_BLOCKS + warp - PRODUCER_WARPS, turn);
 }
 
-template <int BLOCK, bool A_ACROSS, bool B_ACROSS>
+template <bool A_ACROSS, bool B_ACROSS>
 static Status launch_regions(const Product *product, const Call *call) {
   const Plan &plan = product->plan;
   const Tensor &c = product->c;
   ScatteredParams p = {{}, {}, (uint16_t *)c.data, c.stride[0], product->numbers};
-  TRY(map_matrix(&p.a, &product->a, BOX_LINES<BLOCK, A_ACROSS>, DEPTH));
-  TRY(map_matrix(&p.b, &product->b, DEPTH, BOX_LINES<BLOCK, B_ACROSS>));
+  TRY(map_matrix(&p.a, &product->a, BOX_LINES<A_ACROSS>, DEPTH));
+  TRY(map_matrix(&p.b, &product->b, DEPTH, BOX_LINES<B_ACROSS>));
   p.heads = (uint32_t)product->b.shape[1];
   p.region_rows = (uint32_t)ceil_div(plan.row_cells, REGION_ROWS / CELL);
   p.region_columns = (uint32_t)ceil_div(plan.column_cells, REGION_COLUMNS / CELL);
-  p.rows = plan.row_cells / (BLOCK / CELL), p.columns = plan.column_cells / (BLOCK / CELL);
+  p.rows = plan.row_cells, p.columns = plan.column_cells;
   p.nnz = (int)c.shape[1], p.stages = (int)ceil_div(product->a.shape[3], DEPTH);
-  const Grid grid = {c.shape[0] * p.heads * p.region_rows * p.region_columns, REGION_THREADS,
+  const Grid grid = {covering_tiles(product, REGION_ROWS, REGION_COLUMNS), REGION_THREADS,
                      sizeof(RegionMemory)};
-  return WITH_HALF_TYPE(c.dtype,
-                        launch<scattered_sdd<T, BLOCK, A_ACROSS, B_ACROSS>>(call, grid, p));
-}
-
-template <int BLOCK>
-static Status launch_block(const Product *p, const Call *call) {
-  const bool b_across = !is_column_major(&p->b);
-  if (is_column_major(&p->a))
-    return (b_across ? launch_regions<BLOCK, true, true>
-                     : launch_regions<BLOCK, true, false>)(p, call);
-  return (b_across ? launch_regions<BLOCK, false, true>
-                   : launch_regions<BLOCK, false, false>)(p, call);
+  return WITH_HALF_TYPE(c.dtype, launch<scattered_sdd<T, A_ACROSS, B_ACROSS>>(call, grid, p));
 }
 
 Status sdd_scattered_sm90(const Product *p, const Call *call) {
-  return (p->plan.block == CELL ? launch_block<CELL> : launch_block<2 * CELL>)(p, call);
+  const bool b_across = !is_column_major(&p->b);
+  if (is_column_major(&p->a))
+    return (b_across ? launch_regions<true, true> : launch_regions<true, false>)(p, call);
+  return (b_across ? launch_regions<false, true> : launch_regions<false, false>)(p, call);
 }

@@ -105,8 +105,10 @@ static __global__ void __launch_bounds__(THREADS, 1)
   const Schedule<Tile> schedule = {find_tile(p, threadIdx.x % 32), 0};
   const Ring<N> ring = open_ring<N>(1);
   if (warp < PRODUCER_WARPS) {
+    if constexpr (N > 256) give_up_registers<40>();
     produce<N>(p, ring, warp, schedule);
   } else {
+    if constexpr (N > 256) claim_registers<232>();
     consume<T, N>(p, ring, warp - PRODUCER_WARPS, schedule);
     bulk_wait_read<0>();
   }
@@ -114,11 +116,13 @@ static __global__ void __launch_bounds__(THREADS, 1)
 
 static double estimated_time(const Product *p, int width, int multiprocessors) {
   const int64_t rounds = ceil_div(p->c.shape[0] * p->tile_counts[width - 1], multiprocessors);
-  return rounds * (ceil_div(p->a.shape[3], DEPTH) * stage_time(width) + store_time(width));
+  // Narrow tiles wait for L2, the more so if they gather short runs.
+  const double stage = stage_time(width) * (p->outline.run < 64 && width <= 3 ? 1.15 : 1);
+  return rounds * (ceil_div(p->a.shape[3], DEPTH) * stage + store_time(width));
 }
 
 Status sdd_sm90(const Product *product, const Call *call) {
-  const int width = choose_width(product, call, estimated_time);
+  const int width = choose_width(product, call, TILE_WIDTHS, estimated_time);
   const int run = (int)product->outline.run, box_columns = min(product->plan.block, 64);
   SddParams p = {};
   p.pipeline.a = tiling_of(is_column_major(&product->a), PANEL_ROWS, run, DEPTH);
@@ -134,5 +138,7 @@ Status sdd_sm90(const Product *product, const Call *call) {
   Grid grid = {};
   TRY(plan_grid(call, product->c.shape[0] * p.tile_count, &p.pipeline, &grid));
   return WITH_HALF_TYPE(product->c.dtype,
-                        WITH_WIDTH(width, launch<sdd_kernel<T, N>>(call, grid, p)));
+                        width == 6   ? launch<sdd_kernel<T, 384>>(call, grid, p)
+                        : width == 5 ? launch<sdd_kernel<T, 320>>(call, grid, p)
+                                     : WITH_WIDTH(width, launch<sdd_kernel<T, N>>(call, grid, p)));
 }

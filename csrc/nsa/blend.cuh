@@ -230,7 +230,7 @@ DEVICE void receive_round(const BlendParams &params, const Tile &tile, int consu
         add_piece<T, 1>(rows.sums, a, address, params.ring.piece, last_key);
       }
     } while (next.piece == piece);
-    release_stage(stage);
+    release_stage<TMA>(stage);
   }
 }
 

@@ -29,8 +29,11 @@ DEVICE void send_rows(const Plan &plan, Stream<K, V, ROWS> &stream, const Item &
   const bool masked = __any_sync(ALL_LANES, token + item.shift < item.first_key + plan.piece - 1);
   const uint32_t pair = pair_in_chunk(plan, item, row);
   mbarrier_wait(shared_address(&stream.empty[stage]), step / STAGES % 2 ^ 1);
-  if (lane < ROWS / 8) stream.places[stage][lane] = weight_place(plan, pair, row.head);
-  stream.masked[stage] = masked;
+  if (lane == 0) stream.masked[stage] = masked;
+  if (lane < ROWS / 8) {
+    stream.places[stage][lane] = weight_place(plan, pair, row.head);
+    mbarrier_arrive(full);
+  }
   __syncwarp();
   if (elect_one()) mbarrier_arrive_expect(full, ROWS * (2 * K + 2 * V + sizeof(RowFacts)));
   for (int first = 0; first < ROWS; first += plan.box_heads) {
@@ -78,10 +81,8 @@ DEVICE void produce(const Plan &plan, Stream<K, V, ROWS> &stream) {
   }
 }
 
-DEVICE void leave(const uint64_t *barrier) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) mbarrier_arrive(shared_address(barrier));
-}
+// Every lane arrives. One could speak for its warp, but racecheck would not follow that.
+DEVICE void leave(const uint64_t *barrier) { mbarrier_arrive(shared_address(barrier)); }
 
 template <typename T, int K, int V, int ROWS>
 DEVICE void consume_item(const Plan &plan, Stream<K, V, ROWS> &stream, const Item &item,
@@ -134,10 +135,10 @@ static __global__ void __launch_bounds__(THREADS, 1)
   if (threadIdx.x < STREAMS) {
     Memory &stream = streams[threadIdx.x];
     mbarrier_init(shared_address(&stream.piece_full), 1);
-    mbarrier_init(shared_address(&stream.piece_empty), TILE_THREADS / 32);
+    mbarrier_init(shared_address(&stream.piece_empty), TILE_THREADS);
     for (int stage = 0; stage < Memory::STAGES; stage++) {
-      mbarrier_init(shared_address(&stream.full[stage]), 1);
-      mbarrier_init(shared_address(&stream.empty[stage]), TILE_THREADS / 32);
+      mbarrier_init(shared_address(&stream.full[stage]), 1 + ROWS / 8);
+      mbarrier_init(shared_address(&stream.empty[stage]), TILE_THREADS);
     }
     fence_mbarrier_init();
   }

@@ -1,7 +1,7 @@
 // Sizes selection's work on CUDA, and launches its kernels chunk by chunk.
 #include "nsa/plan.cuh"
 
-#include "core/trials.h"
+#include "core/specialists.h"
 #include "cuda/device.h"
 
 constexpr int64_t SCRATCH_BYTES = 1 << 30;  // of weights
@@ -169,7 +169,7 @@ Status select_fwd_cuda(SelectParams *p, const Call *call) {
   TRY(align_inputs(p, call));
   if (!on_tensor_cores(p)) return select_plain_fwd(p, call);
   if (p->q.shape[1] <= MOST_SPLIT_ROWS * packed_sequences(p) &&
-      split_scratch_bytes(p) <= SPLIT_BYTES && take_trial(TRIAL_SPLIT_SELECTION))
+      split_scratch_bytes(p) <= SPLIT_BYTES && use_specialist(SPLIT_SELECTION, true))
     return select_split(p, call);
   Plan plan = {};
   plan.p = *p;

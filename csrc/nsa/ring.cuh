@@ -56,7 +56,7 @@ DEVICE void open_ring() {
   if (consumer < CONSUMERS) mbarrier_init(shared_address(&header.posted[stage][consumer]), 1);
   if (consumer == 0) {
     mbarrier_init(shared_address(&header.full[stage]), TMA ? 1 : 32);
-    mbarrier_init(shared_address(&header.empty[stage]), CONSUMERS);
+    mbarrier_init(shared_address(&header.empty[stage]), CONSUMERS * (TMA ? 1 : 32));
   }
   if constexpr (TMA) fence_mbarrier_init();
   __syncthreads();
@@ -100,8 +100,9 @@ DEVICE void send_piece(RingShape shape, Producer &at, const Tensor &matrix, cons
   if (consumer < CONSUMERS) {
     const uint32_t box = at.posts % MOST_STAGES;
     if (wants) header.posts[box][consumer] = (uint8_t)(2 * at.stage + at.parity);
-    mbarrier_arrive(
-        shared_address(wants ? &header.posted[box][consumer] : &header.empty[at.stage]));
+    const uint32_t barrier =
+        shared_address(wants ? &header.posted[box][consumer] : &header.empty[at.stage]);
+    TMA || wants ? mbarrier_arrive(barrier) : mbarrier_arrive_for_warp(barrier);
     at.posts += wants;
   }
   if (++at.stage == shape.stages) at.stage = 0, at.parity ^= 1;
@@ -112,12 +113,16 @@ template <bool TMA>
 DEVICE int receive_piece(int consumer, uint32_t &posts) {
   RingHeader &header = ring_header();
   await_phase<TMA>(&header.posted[posts % MOST_STAGES][consumer], posts / MOST_STAGES % 2);
-  const int post = header.posts[posts++ % MOST_STAGES][consumer];
+  // Only a lane that releases the stage reads the post, so that racecheck sees them in order.
+  const uint8_t *box = &header.posts[posts++ % MOST_STAGES][consumer];
+  const int post = (int)__reduce_or_sync(ALL_LANES, threadIdx.x % 32 == 0 ? *box : 0U);
   await_phase<TMA>(&header.full[post / 2], post % 2);
   return post / 2;
 }
 
+// racecheck follows what copy_async wrote, and needs each lane that has read it to arrive itself.
+template <bool TMA>
 DEVICE void release_stage(int stage) {
   __syncwarp();
-  if (threadIdx.x % 32 == 0) mbarrier_arrive(shared_address(&ring_header().empty[stage]));
+  if (!TMA || threadIdx.x % 32 == 0) mbarrier_arrive(shared_address(&ring_header().empty[stage]));
 }

@@ -16,7 +16,7 @@ struct FactParams {
 };
 
 template <typename T>
-static __global__ void __launch_bounds__(THREADS)
+static __global__ void __launch_bounds__(THREADS, 3)
     find_row_facts(const __grid_constant__ FactParams params) {
   constexpr int RUN = VECTOR_LENGTH<T>;
   const SelectParams &p = params.p;
@@ -29,29 +29,32 @@ static __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int b = 0; b < BRANCHES; b++) gates[b] = gate_of(p.branches[b], row);
 
-#pragma unroll 2
+#pragma unroll 1
   for (int column = threadIdx.x % LANES * RUN; present && column < p.dout.shape[3];
        column += LANES * RUN) {
-    float dout[RUN], o[BRANCHES][RUN] = {}, d_o[RUN];
-    load_run<T>(p.dout, offset_of(p.dout, row), column, params.vectors, dout);
+    const uint4 dout_run = fetch_run<T>(p.dout, offset_of(p.dout, row), column, params.vectors);
+    uint4 runs[BRANCHES] = {};
 #pragma unroll
     for (int b = 0; b < BRANCHES; b++) {
       const Branch &branch = p.branches[b];
-      if (b > 0 && !given(&branch.d_gate) && !given(&branch.d_o)) continue;
-      load_run<T>(branch.o, offset_of(branch.o, row), column, params.vectors, o[b]);
-#pragma unroll
-      for (int i = 0; i < RUN; i++) dots[b] += dout[i] * o[b][i];
+      if (b == 0 || given(&branch.d_gate) || given(&branch.d_o))
+        runs[b] = fetch_run<T>(branch.o, offset_of(branch.o, row), column, params.vectors);
     }
+    float dout[RUN], o[RUN], d_o[RUN];
+    unpack_vector<T>(dout_run, dout);
 #pragma unroll
-    for (int b = 1; b < BRANCHES; b++) {
+    for (int b = 0; b < BRANCHES; b++) {
+      unpack_vector<T>(runs[b], o);
+#pragma unroll
+      for (int i = 0; i < RUN; i++) dots[b] += dout[i] * o[i];
       const Tensor &to = p.branches[b].d_o;
-      if (!given(&to)) continue;
+      if (b == 0 || !given(&to)) continue;
 #pragma unroll
       for (int i = 0; i < RUN; i++) d_o[i] = padding ? 0 : gates[b] * dout[i];
       store_run<T>(to, offset_of(to, row), column, params.vectors, d_o);
       unpack_vector<T>(pack_vector<T>(d_o), d_o);  // as rounded, so that delta cancels exactly
 #pragma unroll
-      for (int i = 0; i < RUN; i++) deltas[b] += d_o[i] * o[b][i];
+      for (int i = 0; i < RUN; i++) deltas[b] += d_o[i] * o[i];
     }
   }
 

@@ -14,6 +14,15 @@ DEVICE void load_run(const Tensor &t, int64_t offset, int column, bool vectors, 
     out[i] = column + i < t.shape[3] ? to_float(row[(column + i) * t.stride[3]]) : 0;
 }
 
+// The same, not yet widened, so that several loads can be in flight.
+template <typename T>
+DEVICE uint4 fetch_run(const Tensor &t, int64_t offset, int column, bool vectors) {
+  if (vectors) return *(const uint4 *)((const T *)t.data + offset + column);
+  float values[VECTOR_LENGTH<T>];
+  load_run<T>(t, offset, column, false, values);
+  return pack_vector<T>(values);
+}
+
 template <typename T>
 DEVICE void store_run(const Tensor &t, int64_t offset, int column, bool vectors, const float *in) {
   T *row = (T *)t.data + offset;

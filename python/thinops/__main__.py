@@ -39,7 +39,7 @@ def information() -> Iterator[tuple[str, str]]:
         yield "cuda", "torch finds no device" if torch.version.cuda else "this torch has no CUDA"
     else:
         yield from ((f"cuda:{i}", describe_gpu(i)) for i in range(torch.cuda.device_count()))
-    for variable in ("THINOPS_PATH", "THINOPS_TRIALS", "THINOPS_CHECK"):
+    for variable in ("THINOPS_PATH", "THINOPS_CHECK"):
         if value := os.environ.get(variable):
             yield variable, value
 

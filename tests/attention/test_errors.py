@@ -179,7 +179,7 @@ def test_the_binding_checks_what_python_passes(changes, message):
         **{"pool": 1, "tokens": 0, "o": x, "lse": torch.zeros(1, 8, 2), "dout": x},
         **{"dlse": None, "deterministic": False},
         **dict.fromkeys(["dq", "dk", "dv", "dmask", "delta"]),
-        "add_to_dq": False,
+        "accumulate": False,
     }
     with pytest.raises((TypeError, ValueError), match=message):
         C.attention_bwd(*(call | changes).values())

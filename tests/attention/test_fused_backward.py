@@ -1,4 +1,4 @@
-"""The backward in one pass, which is on trial. Lengths span several tiles and end inside one."""
+"""The backward in one pass. Lengths span several tiles and end inside one."""
 
 import pytest
 import torch
@@ -15,9 +15,10 @@ from tests.attention.helpers import (
     random_layout,
     results,
 )
+from thinops._extension import C
 from thinops.compat.adapters.flash_attn_attention import flash_attn_func
 
-TRIAL = "fused-backward"
+SPECIALIST = "fused-backward"
 BF16 = torch.bfloat16
 pytestmark = pytest.mark.parametrize("path", ["sm90"], indirect=True)
 
@@ -25,10 +26,10 @@ pytestmark = pytest.mark.parametrize("path", ["sm90"], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float16, BF16], ids=["fp16", "bf16"])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (6, 2)])
 @pytest.mark.parametrize(("size", "v_size"), [(128, 128), (65, 100), (16, 72)])
-def test_head_sizes_and_groups(device, trial, dtype, heads, kv_heads, size, v_size):
+def test_head_sizes_and_groups(device, uses, dtype, heads, kv_heads, size, v_size):
     inputs = qkv(device, dtype, 70, 150, size=size, v_size=v_size, heads=heads, kv_heads=kv_heads)
     check(*inputs, causal=True, return_lse=True)
-    assert trial() == 1
+    assert uses() == 1
 
 
 @settings(max_examples=12)
@@ -40,22 +41,22 @@ def test_head_sizes_and_groups(device, trial, dtype, heads, kv_heads, size, v_si
     softcap=st.sampled_from([None, 2.0]),
     masked=st.booleans(),
 )
-def test_any_lengths_and_masking(device, trial, tq, tk, heads, window, softcap, masked):
-    before = trial()
+def test_any_lengths_and_masking(device, uses, tq, tk, heads, window, softcap, masked):
+    before = uses()
     mask = (torch.rand(2, 1, tq, tk) < 0.7).to(device) if masked else None
     inputs = qkv(device, BF16, tq, tk, size=80, heads=heads, batch=2)
     check(*inputs, window=window, softcap=softcap, mask=mask, return_lse=True)
-    assert trial() == before + 1
+    assert uses() == before + 1
 
 
 @pytest.mark.parametrize("heads", [1, 3])
-def test_packed_sequences(device, trial, heads):
+def test_packed_sequences(device, uses, heads):
     cu_seqlens = offsets([70, 0, 9, 130, 1], device), offsets([140, 5, 0, 130, 64], device)
     check(*qkv(device, BF16, 230, 350, size=128, heads=heads), causal=True, cu_seqlens=cu_seqlens)
-    assert trial() == 1
+    assert uses() == 1
 
 
-def test_spare_keys_may_hold_anything(device, trial):
+def test_spare_keys_may_hold_anything(device, uses):
     q, k, v = qkv(device, BF16, 70, 90, size=128)
     k[:, 70:] = v[:, 70:] = torch.nan
     o, dq, dk, dv = results(
@@ -63,49 +64,60 @@ def test_spare_keys_may_hold_anything(device, trial):
     )
     assert o.isfinite().all() and dq.isfinite().all()
     assert not dk[:, 70:].any() and not dv[:, 70:].any()
-    assert trial() == 1
+    assert uses() == 1
 
 
-def test_pooled_keys(device, trial):
+def test_pooled_keys(device, uses):
     check_pooled(*qkv(device, BF16, 300, 150, size=128), 2, 300)
-    assert trial() == 1
+    assert uses() == 1
 
 
-def test_very_low_scores_beside_missing_keys(device, trial):
+def test_very_low_scores_beside_missing_keys(device, uses):
     """The zeros that pad the last tile of keys then have weights beyond fp32's range."""
     q, k, v = qkv(device, BF16, 40, 30, size=128)
     q[..., 0], k[..., 0] = 48, -48
     fused = results(q, k, v)
-    assert trial() == 1
+    assert uses() == 1
     assert_close(fused, results(q, k, v, function=flash_attn_func, deterministic=True))
-    assert trial() == 1
+    assert uses() == 1
 
 
 @pytest.mark.parametrize("unwanted", [1, 2])
-def test_without_dk_or_dv(device, trial, unwanted):
+def test_without_dk_or_dv(device, uses, unwanted):
     inputs = qkv(device, BF16, 70, size=128)
     dout = torch.randn_like(inputs[0])
     _, *expected = results(*inputs, dout)
     del expected[unwanted]
     leaves = [x.requires_grad_() for i, x in enumerate(inputs) if i != unwanted]
     assert_close(torch.autograd.grad(thinops.attention(*inputs), leaves, dout), expected)
-    assert trial() == 2
+    assert uses() == 2
 
 
-def test_layouts_biases_and_short_queries_keep_two_passes(device, trial):
+def test_layouts_biases_and_short_queries_keep_two_passes(device, uses):
     inputs = qkv(device, BF16, 70, size=128)
     check(*inputs, layout=random_layout(1, 70, 70, 32))
     check(*inputs, mask=torch.randn(70, 70).to(device))
     check(*qkv(device, BF16, 31, 70, size=128))
-    assert trial() == 0
+    assert uses() == 0
 
 
-def test_deterministic_mode_keeps_two_passes(device, trial, deterministic):
+def test_deterministic_mode_keeps_two_passes(device, uses, deterministic):
     check(*qkv(device, BF16, 70, size=128))
-    assert trial() == 0
+    assert uses() == 0
 
 
 @pytest.mark.large
-def test_many_blocks_add_to_each_sum(device, trial):
+def test_many_blocks_add_to_each_sum(device, uses):
     check(*qkv(device, BF16, 2100, size=128, heads=8, kv_heads=2, batch=2), causal=True)
-    assert trial() == 1
+    assert uses() == 1
+
+
+@pytest.mark.large
+def test_only_long_rows_take_it_unasked(device, uses):
+    C.force_specialist(SPECIALIST, None)
+    inputs = qkv(device, BF16, 4096, size=128)
+    check(*inputs, causal=True)
+    check(*inputs, window=(1000, 1000))
+    assert uses() == 0
+    check(*inputs)
+    assert uses() == 1

@@ -65,10 +65,12 @@ def test_operands_that_are_transposed_for_gathering(device, mode, trans_a):
     assert_exact(pattern, 16, mode, (trans_a, trans_a, False), 1, 517 if trans_a else 261, device)
 
 
-@pytest.mark.parametrize("width", [64, 128, 192, 256])
-@pytest.mark.parametrize("mode", ["dsd", "sdd"])
+@pytest.mark.parametrize(
+    ("mode", "width"),
+    [("dsd", 64 * i) for i in range(1, 5)] + [("sdd", 64 * i) for i in range(1, 7)],
+)
 @pytest.mark.parametrize("trans_b", [False, True])
-@pytest.mark.parametrize("block", [16, 64])
+@pytest.mark.parametrize("block", [16, 32, 64])
 def test_tile_widths(device, width, mode, trans_b, block):
     """A batch that fills every multiprocessor twice makes one tile of the whole width best."""
     columns = width if mode == "sdd" else 320

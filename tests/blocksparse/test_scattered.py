@@ -1,4 +1,4 @@
-"""sdd on stored blocks alone, which is on trial. Layouts end inside a region of 256 x 512."""
+"""sdd on stored blocks alone. Layouts end inside a region of 256 x 512."""
 
 import pytest
 import torch
@@ -6,50 +6,65 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.blocksparse.common import TRANSPOSES, assert_exact, check_matmul, flags_id, operands
+from thinops._extension import C
 
-TRIAL = "scattered-sdd"
+SPECIALIST = "scattered-sdd"
+BLOCK = 16
 pytestmark = pytest.mark.parametrize("path", ["sm90"], indirect=True)
 
 
-def scattered(block, heads=1, rows=608, columns=800):
-    return torch.rand(heads, rows // block, columns // block) < 0.08
+def scattered(heads=1, rows=608, columns=800):
+    return torch.rand(heads, rows // BLOCK, columns // BLOCK) < 0.08
 
 
-@pytest.mark.parametrize("block", [16, 32])
 @pytest.mark.parametrize("flags", TRANSPOSES, ids=flags_id)
-def test_operand_orders(device, trial, block, flags):
-    assert_exact(scattered(block), block, "sdd", flags, 1, 200, device)
-    assert trial() == 1
+def test_operand_orders(device, uses, flags):
+    assert_exact(scattered(), BLOCK, "sdd", flags, 1, 200, device)
+    assert uses() == 1
 
 
-@pytest.mark.parametrize("block", [16, 32])
-def test_full_and_empty_regions(device, trial, block):
+def test_full_and_empty_regions(device, uses):
     """The full one takes several rounds, and has room for only two stages."""
-    pattern = scattered(block, rows=2048, columns=2048)
-    pattern[:, : 256 // block] = False
-    pattern[:, : 256 // block, : 512 // block] = True
-    assert_exact(pattern, block, "sdd", (False, True, False), 1, 136, device)
-    assert trial() == 1
+    pattern = scattered(rows=2048, columns=2048)
+    pattern[:, : 256 // BLOCK] = False
+    pattern[:, : 256 // BLOCK, : 512 // BLOCK] = True
+    assert_exact(pattern, BLOCK, "sdd", (False, True, False), 1, 136, device)
+    assert uses() == 1
 
 
 @settings(max_examples=8)
 @given(
-    block=st.sampled_from([16, 32]),
     heads=st.integers(1, 2),
     batch=st.integers(1, 2),
     free=st.integers(1, 700),
     flags=st.sampled_from(TRANSPOSES),
 )
-def test_any_shapes(device, trial, block, heads, batch, free, flags):
-    before = trial()
+def test_any_shapes(device, uses, heads, batch, free, flags):
+    before = uses()
     torch.manual_seed(free)
-    assert_exact(scattered(block, heads), block, "sdd", flags, batch, free, device)
-    assert trial() == before + 1
+    assert_exact(scattered(heads), BLOCK, "sdd", flags, batch, free, device)
+    assert uses() == before + 1
 
 
 @pytest.mark.parametrize("mode", ["dsd", "dds"])
-def test_the_gradient_of_a_packed_operand(device, trial, mode):
-    pattern, flags = scattered(32), (False, False, False)
-    a, b = operands(pattern, 32, mode, flags, 1, 72, device, torch.bfloat16)
-    check_matmul(pattern, 32, mode, flags, a, b)
-    assert trial() == 1
+def test_the_gradient_of_a_packed_operand(device, uses, mode):
+    pattern, flags = scattered(), (False, False, False)
+    a, b = operands(pattern, BLOCK, mode, flags, 1, 72, device, torch.bfloat16)
+    check_matmul(pattern, BLOCK, mode, flags, a, b)
+    assert uses() == 1
+
+
+@pytest.mark.large
+def test_only_large_scattered_layouts_take_it_unasked(device, uses):
+    C.force_specialist(SPECIALIST, None)
+    C.limit_multiprocessors(32)
+    flags = (False, True, False)
+    try:
+        assert_exact(scattered(), BLOCK, "sdd", flags, 1, 520, device)
+        band = torch.ones(1, 128, 128, dtype=torch.bool).tril(5).triu(-5)
+        assert_exact(band, BLOCK, "sdd", flags, 1, 520, device)
+        assert uses() == 0
+        assert_exact(torch.rand(1, 128, 128) < 0.11, BLOCK, "sdd", flags, 1, 520, device)
+        assert uses() == 1
+    finally:
+        C.limit_multiprocessors(0)

@@ -129,9 +129,9 @@ def test_unknown_path():
         C.configure("sm70", False)
 
 
-def test_unknown_trial():
-    with pytest.raises(ValueError, match="THINOPS_TRIALS has no trial named 'faster'"):
-        C.switch_trial("faster", True)
+def test_unknown_specialist():
+    with pytest.raises(ValueError, match="no specialist is named 'faster'"):
+        C.force_specialist("faster", True)
 
 
 def test_calls_leak_no_objects(map_into):

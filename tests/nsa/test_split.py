@@ -1,4 +1,4 @@
-"""Selection for a few tokens, split over their blocks, which is on trial."""
+"""Selection for a few tokens, split over their blocks."""
 
 from functools import partial
 
@@ -13,7 +13,7 @@ from tests.nsa.inputs import any_indices, check_select, gates, noise, offsets, q
 from thinops import nsa
 from thinops.reference import nsa as reference
 
-TRIAL = "split-selection"
+SPECIALIST = "split-selection"
 BF16 = torch.bfloat16
 pytestmark = pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
 
@@ -22,10 +22,10 @@ pytestmark = pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
 @pytest.mark.parametrize(
     ("group", "k", "v"), [(16, 128, 128), (1, 1, 3), (5, 192, 128), (70, 60, 33), (20, 16, 256)]
 )
-def test_groups_and_head_sizes(device, trial, dtype, group, k, v):
+def test_groups_and_head_sizes(device, uses, dtype, group, k, v):
     inputs = qkv(device, dtype, 200, rows=2, batch=2, heads=2, group=group, k=k, v=v)
     check_select(*inputs, any_indices(*inputs[:2], 4, 64), noise(dtype))
-    assert trial() == 1
+    assert uses() == 1
 
 
 @settings(max_examples=12)
@@ -36,43 +36,43 @@ def test_groups_and_head_sizes(device, trial, dtype, group, k, v):
     block_size=st.sampled_from([16, 32, 64, 128]),
     counted=st.booleans(),
 )
-def test_any_slots(device, trial, tokens, rows, slots, block_size, counted):
-    before = trial()
+def test_any_slots(device, uses, tokens, rows, slots, block_size, counted):
+    before = uses()
     q, k, v = qkv(device, BF16, tokens, rows=rows, group=4, k=16)
     counts = torch.randint(slots + 1, (1, rows, 1)).to(device) if counted else None
     indices = any_indices(q, k, slots, block_size)
     check_select(q, k, v, indices, noise(BF16), block_size=block_size, block_counts=counts)
-    assert trial() == before + 1
+    assert uses() == before + 1
 
 
-def test_rows_without_a_slot_are_zero(device, trial):
+def test_rows_without_a_slot_are_zero(device, uses):
     q, k, v = qkv(device, BF16, 100, rows=1)
     assert not nsa.select(q, k, v, same_indices(q, k, [-1, 2])).any()
-    assert trial() == 1
+    assert uses() == 1
 
 
-def test_packed_caches_with_every_branch(device, trial):
+def test_packed_caches_with_every_branch(device, uses):
     """One sequence has no query, one has no key, and the last row belongs to none."""
     q, k, v = qkv(device, BF16, 400, rows=6, heads=2, group=4)
     cu_seqlens = offsets([1, 0, 3, 1], device), offsets([170, 30, 140, 0], device)
     options = {"block_indices": any_indices(q, k, 5, 32), "block_size": 32, "window_size": 50}
     functions = (thinops.parallel_nsa, reference.parallel_nsa)
     compare(*(partial(f, cu_seqlens=cu_seqlens, **options) for f in functions), q, k, v, *gates(q))
-    assert trial() == 1
+    assert uses() == 1
 
 
-def test_later_keys_are_not_read(device, trial):
+def test_later_keys_are_not_read(device, uses):
     q, k, v = qkv(device, BF16, 100, rows=2)
     indices = same_indices(q, k, [1, 0])
     expected = nsa.select(q, k, v, indices)
     k[:, -1] = v[:, -1] = torch.nan
     assert torch.equal(nsa.select(q, k, v, indices)[:, 0], expected[:, 0])
-    assert trial() == 2
+    assert uses() == 2
 
 
 @pytest.mark.parametrize("striding", STRIDINGS[1:])
-def test_strides(device, trial, striding):
+def test_strides(device, uses, striding):
     inputs = qkv(device, BF16, 150, rows=3, batch=2, heads=2, group=3)
     inputs.append(any_indices(*inputs[:2], 3, 64))
     assert torch.equal(nsa.select(*(restride(x, striding) for x in inputs)), nsa.select(*inputs))
-    assert trial() == 2
+    assert uses() == 2

@@ -1,4 +1,4 @@
-// Waiting on an mbarrier before Hopper, which alone can suspend a thread until the phase ends.
+// mbarriers before Hopper, which alone can suspend a thread or let it arrive with a count.
 #pragma once
 
 #include "cuda/types.cuh"
@@ -11,5 +11,14 @@ DEVICE void mbarrier_poll(uint32_t barrier, uint32_t parity) {
       "@!done nanosleep.u32 40;\n"
       "@!done bra again;}" ::"r"(barrier),
       "r"(parity)
+      : "memory");
+}
+
+// One thread arrives as often as a whole warp would.
+DEVICE void mbarrier_arrive_for_warp(uint32_t barrier) {
+  asm volatile(
+      "{.reg .b64 state;\n"
+      "mbarrier.arrive.noComplete.shared::cta.b64 state, [%0], 31;\n"
+      "mbarrier.arrive.shared::cta.b64 state, [%0];}" ::"r"(barrier)
       : "memory");
 }

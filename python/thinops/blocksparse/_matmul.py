@@ -87,11 +87,13 @@ def _check_out(out: Tensor, result: Tensor) -> None:
 def _plan(pattern: Pattern, block: int, transposed: bool = False) -> Plan:
     tables, outline = C.plan_product(pattern, block, transposed)
     # Only the kernels for small products and for scattered blocks look up a block by its place.
-    scattered = (
-        not transposed and outline[0] < 64 and pattern.size <= 64 * np.count_nonzero(pattern)
-    )
+    scattered = block == 16 and not transposed and _is_thin(pattern)
     numbers = _number_blocks(pattern) if pattern.size <= 8192 or scattered else None
     return (*tables, *outline, numbers)
+
+
+def _is_thin(pattern: Pattern) -> bool:
+    return pattern.size / 32 <= np.count_nonzero(pattern) <= pattern.size / 8
 
 
 def _number_blocks(pattern: Pattern) -> NDArray[np.int32]:

@@ -98,19 +98,18 @@ def _run_backward(*args: Any) -> Gradients:
         torch.are_deterministic_algorithms_enabled(), *gradients[:6], *to_cmp, *to_swa,
     )  # fmt: skip
     if to_cmp is not ABSENT:
+        for gradient in (dk_cmp, dv_cmp):
+            if gradient is not None:
+                gradient.zero_()
         add_causal_gradients(
             (x.q, x.k_cmp, x.v_cmp), (x.cu_q, x.cu_pooled, x.cu_k), x.scale,
             (x.o_cmp, x.lse_cmp, *to_cmp), (dq, dk_cmp, dv_cmp), pool=x.block, tokens=x.k.shape[1],
         )  # fmt: skip
     if to_swa is not ABSENT:
-        dk_swa, dv_swa = (None if d is None else torch.empty_like(d) for d in (dk, dv))
         add_causal_gradients(
             (x.q, x.k, x.v), (x.cu_q, x.cu_k, None), x.scale,
-            (x.o_swa, x.lse_swa, *to_swa), (dq, dk_swa, dv_swa), left=x.window - 1,
+            (x.o_swa, x.lse_swa, *to_swa), (dq, dk, dv), left=x.window - 1,
         )  # fmt: skip
-        for total, part in ((dk, dk_swa), (dv, dv_swa)):
-            if total is not None and part is not None:
-                total.add_(part)
     return gradients
 
 

@@ -116,7 +116,7 @@ def add_causal_gradients(
     pool: int = 1,
     tokens: int = 0,
 ) -> None:
-    """For use inside a launcher: adds to dq, and overwrites dk and dv.
+    """For use inside a launcher: adds to dq, dk and dv.
 
     `offsets` are cu_q, cu_k and cu_tokens. `rows` are o, lse, dout and each row's sum of dout * o.
     """

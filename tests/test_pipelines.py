@@ -1,0 +1,144 @@
+"""One call of each kernel that uses shared memory, on two multiprocessors.
+
+So even small inputs take the rings of buffers round more than once. All other work stays on the
+CPU, which makes this quick enough for `make test-racecheck`.
+"""
+
+from functools import partial
+
+import pytest
+import torch
+
+import thinops
+from tests.accuracy import compare
+from tests.blocksparse.common import operands
+from tests.nsa.inputs import any_indices, gates, noise, qkv
+from thinops import blocksparse
+from thinops._extension import C
+from thinops.reference import attention, conv, loss, nsa
+from thinops.reference import blocksparse as blocksparse_reference
+
+BF16, FP32 = torch.bfloat16, torch.float32
+SPECIALISTS = ("fused-backward", "scattered-sdd", "small-tiles")
+pytestmark = pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
+
+
+@pytest.fixture
+def check(device):
+    def run(ours, theirs, *inputs, specialist=None, noise=0.0):
+        for name in SPECIALISTS:
+            C.force_specialist(name, name == specialist)
+        compare(lambda *xs: ours(*(x.to(device) for x in xs)).cpu(), theirs, *inputs, noise=noise)
+
+    C.limit_multiprocessors(2)
+    yield run
+    C.limit_multiprocessors(0)
+    for name in SPECIALISTS:
+        C.force_specialist(name, None)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "specialist"),
+    [(BF16, size, None) for size in (32, 128, 320)]
+    + [(BF16, 128, "fused-backward"), (FP32, 32, None)],
+    ids=str,
+)
+def test_attention(check, dtype, size, specialist):
+    functions = (partial(f, causal=True) for f in (thinops.attention, attention.attention))
+    inputs = qkv("cpu", dtype, 300, rows=270, group=2, k=size)
+    check(*functions, *inputs, specialist=specialist)
+
+
+def test_attention_with_a_learned_mask(check):
+    def masked(function):
+        return lambda q, k, v, mask: function(q, k, v, mask=mask)
+
+    inputs = qkv("cpu", BF16, 140, group=1)
+    check(masked(thinops.attention), masked(attention.attention), *inputs, torch.randn(140, 140))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "rows", "group", "block"),
+    [
+        (BF16, 8000, 48, 16, 64),
+        (BF16, 8000, 48, 3, 16),
+        (BF16, 300, 40, 8, 64),
+        (BF16, 300, 1, 16, 64),
+        (FP32, 300, 8, 2, 16),
+    ],
+    ids=["gathered", "odd-group", "dense", "decoding", "fp32"],
+)
+def test_selection(check, dtype, tokens, rows, group, block):
+    def selecting(function):
+        return lambda q, k, v, indices: function(q, k, v, block_indices=indices, block_size=block)
+
+    q, k, v = qkv("cpu", dtype, tokens, rows=rows, group=group)
+    indices = any_indices(q, k, 8, block) % 20
+    functions = selecting(thinops.parallel_nsa), selecting(nsa.parallel_nsa)
+    check(*functions, q, k, v, indices, noise=noise(dtype))
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_all_branches(check, rows):
+    """Top-k takes every block, so rounding cannot change its choice."""
+    options = {"block_size": 16, "block_counts": 10, "window_size": 20}
+    functions = (partial(f, **options) for f in (thinops.parallel_nsa, nsa.parallel_nsa))
+    inputs = qkv("cpu", BF16, 150, rows=rows, group=2)
+    check(*functions, *inputs, *gates(inputs[0]), noise=noise(BF16))
+
+
+@pytest.mark.parametrize(
+    ("mode", "block", "shape", "density", "free", "specialist"),
+    [
+        ("dsd", 16, (272, 1040), 0.3, 264, None),
+        ("dds", 64, (576, 576), 0.7, 136, None),
+        ("sdd", 32, (256, 384), 1, 520, None),
+        ("sdd", 16, (256, 512), 0.1, 520, "scattered-sdd"),
+        ("dsd", 32, (96, 160), 0.7, 72, "small-tiles"),
+        ("dsd", 32, (96, 160), 0.7, 72, None),
+    ],
+    ids=str,
+)
+def test_block_sparse_products(check, mode, block, shape, density, free, specialist):
+    pattern = torch.rand(1, shape[0] // block, shape[1] // block) < density
+    inputs = operands(pattern, block, mode, (False, False, False), 1, free, "cpu", BF16)
+    theirs = partial(blocksparse_reference.matmul, pattern=pattern, block=block, mode=mode)
+    check(blocksparse.matmul(pattern, block, mode), theirs, *inputs, specialist=specialist)
+
+
+@pytest.mark.parametrize("columns", [5, 300])
+def test_block_sparse_softmax(check, columns):
+    pattern = torch.ones(1, 2, columns, dtype=torch.bool)
+    theirs = partial(blocksparse_reference.softmax, pattern=pattern, block=16)
+    check(blocksparse.softmax(pattern, 16), theirs, torch.randn(1, 2 * columns, 16, 16).to(BF16))
+
+
+@pytest.mark.parametrize(
+    ("width", "time_contiguous"), [(4, False), (8, False), (4, True), (11, False)]
+)
+def test_convolution(check, width, time_contiguous):
+    def swish(function):
+        return lambda x, weight, bias: function(x, weight, bias, activation="swish")[0]
+
+    x = torch.randn(2, 72, 200).mT if time_contiguous else torch.randn(2, 200, 72)
+    inputs = x.to(BF16), torch.randn(72, width), torch.randn(72)
+    check(swish(thinops.causal_conv1d), swish(conv.causal_conv1d), *inputs)
+
+
+@pytest.mark.parametrize("classes", [1000, 20000])
+def test_cross_entropy(check, classes):
+    inputs = torch.randn(9, classes).to(BF16), torch.randint(classes, (9,))
+    check(lambda *xs: thinops.cross_entropy(*xs).to(BF16), loss.cross_entropy, *inputs)
+
+
+@pytest.mark.parametrize("classes", [1000, 20000])
+def test_linear_cross_entropy(check, classes):
+    """x gets no gradient, because racecheck reports cuBLAS's own split-K kernel."""
+
+    def through(function):
+        return lambda weight, bias: function(x.to(weight), target.to(weight.device), weight, bias)
+
+    x, weight, bias = (torch.randn(s).to(BF16) / 4 for s in ((12, 16), (classes, 16), (classes,)))
+    target = torch.randint(classes, (12,))
+    ours = through(thinops.linear_cross_entropy)
+    check(lambda *xs: ours(*xs).to(BF16), through(loss.linear_cross_entropy), weight, bias)
