@@ -164,7 +164,8 @@ def run(bench: Bench) -> None:
     for case in bench.cases("branches", gpu=whole, cpu=[SMALL | {"window": 64}]):
         compare(bench, Problem(bench, case, 3 if "window" in case else 2), None, fla)
 
-    packed = lengths(65536, shortest=1024, longest=4096)
+    documents = {"shortest": 1024, "longest": 4096}
+    packed = lengths(65536, **documents) + lengths(65536, HQ=32, H=8, **documents)
     for case in bench.cases("packed", gpu=packed, cpu=[SMALL | {"shortest": 128, "longest": 128}]):
         compare_selection(bench, Problem(bench, case, 0, draw_documents(case)), fla)
 

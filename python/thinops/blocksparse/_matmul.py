@@ -93,7 +93,7 @@ def _plan(pattern: Pattern, block: int, transposed: bool = False) -> Plan:
 
 
 def _is_thin(pattern: Pattern) -> bool:
-    return pattern.size / 32 <= np.count_nonzero(pattern) <= pattern.size / 8
+    return pattern.size / 32 <= int(np.count_nonzero(pattern)) <= pattern.size / 8
 
 
 def _number_blocks(pattern: Pattern) -> NDArray[np.int32]:

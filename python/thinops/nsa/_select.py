@@ -49,5 +49,6 @@ def select(
         check_tensor("block_counts", block_counts)
     dtype = autocast_dtype(q)
     q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
-    blocks = Blocks(*offset_pair(cu_seqlens), None, k.shape[1], block_size)
+    cu_q, cu_k = offset_pair(cu_seqlens)
+    blocks = Blocks(cu_q, cu_k, None, k.shape[1], block_size)
     return select_and_mix(q, k, v, block_indices, block_counts, blocks, scale_or_default(scale, q))
