@@ -139,3 +139,11 @@ def evaluate(function, inputs, backward=True):
         return [y]
     incoming = torch.arange(y.numel(), device=y.device).view(y.shape).cos().to(y.dtype)
     return [y.detach(), *torch.autograd.grad(y, leaves, incoming)]
+
+
+def device_bytes_held():
+    """Autograd's GPU thread drops a task only after answering, so it first gets an empty one."""
+    if torch.cuda.is_initialized():
+        nothing = torch.empty(0, device="cuda", requires_grad=True)
+        torch.autograd.grad(nothing * 2, nothing, nothing.detach())
+    return torch.cuda.memory_allocated()

@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from tests import integration
-from tests.samples import DIFFERENTIABLE, SAMPLES, Make, evaluate
+from tests.samples import DIFFERENTIABLE, SAMPLES, Make, device_bytes_held, evaluate
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -75,7 +75,7 @@ def test_calls_leak_nothing(make, name):
             evaluate(*sample)
         gc.collect()
         sys._clear_type_cache()  # it holds on to the names that torch looks up
-        return sys.getallocatedblocks(), torch.cuda.memory_allocated()
+        return sys.getallocatedblocks(), device_bytes_held()
 
     (objects, device_bytes), later = held_after_calls(), held_after_calls()
     assert later[0] - objects < calls / 2 and later[1] <= device_bytes

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from tests.samples import SAMPLES
+from tests.samples import SAMPLES, device_bytes_held
 from tests.test_corrupt_calls import record
 
 CALLS = 100_000
@@ -47,7 +47,7 @@ def test_nothing_leaks(device, monkeypatch):
             torch.cuda.synchronize()
         gc.collect()
         sys._clear_type_cache()  # it holds on to the names that torch looks up
-        return heap_bytes(), sys.getallocatedblocks(), torch.cuda.memory_allocated()
+        return heap_bytes(), sys.getallocatedblocks(), device_bytes_held()
 
     held = torch.tensor([held_after(count) for count in (100, *[rounds] * STRETCHES)])
     heap, objects, device_bytes = held.diff(dim=0).T.tolist()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.samples import DIFFERENTIABLE, SAMPLES, Make, evaluate
+from tests.samples import DIFFERENTIABLE, SAMPLES, Make, device_bytes_held, evaluate
 
 pytestmark = [pytest.mark.large, pytest.mark.usefixtures("deterministic")]
 
@@ -39,7 +39,7 @@ def test_each_allocation_may_fail(device, name):
     sample = (*SAMPLES[name](Make(device, torch.bfloat16)), name in DIFFERENTIABLE)
     expected = evaluate(*sample)
     gc.collect()
-    held = torch.cuda.memory_allocated()
+    held = device_bytes_held()
     for spare in itertools.count():
         try:
             with FailingAllocator(spare):
@@ -49,7 +49,7 @@ def test_each_allocation_may_fail(device, name):
             pass
         assert_same(evaluate(*sample), expected)
     gc.collect()
-    assert spare > 0 and torch.cuda.memory_allocated() <= held
+    assert spare > 0 and device_bytes_held() <= held
 
 
 @pytest.mark.gpu
