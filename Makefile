@@ -7,7 +7,7 @@
 #   make test-asan       the C code's tests under AddressSanitizer and UBSan
 #   make test-bounds     corrupt calls of the CUDA kernels, emulated under AddressSanitizer
 #   make test-memcheck   the GPU tests under compute-sanitizer; TOOL=synccheck picks another tool
-#   make test-racecheck  one call of each kernel under compute-sanitizer's racecheck
+#   make test-racecheck  one call of each pipelined kernel under compute-sanitizer's racecheck
 #   make lint            ruff, mypy, clang-format and clang-tidy
 #   make build           the extension module, in place
 

@@ -1,4 +1,4 @@
-"""One call of each kernel that uses shared memory, on two multiprocessors.
+"""One call of each pipelined kernel and of most others, on two multiprocessors.
 
 So even small inputs take the rings of buffers round more than once. All other work stays on the
 CPU, which makes this quick enough for `make test-racecheck`.
