@@ -43,7 +43,7 @@ Status plan_schedule(Problem *p, Pass pass, int rows, int columns, const Call *c
 static bool on_hopper(const Problem &p, const Call *call) {
   const Tensor *const operands[] = {&p.a.q, &p.a.k, &p.a.v, &p.a.dout};
   for (const Tensor *t : operands) {
-    if (given(t) && (!can_map(t) || t->stride[1] * 2 >= MAX_PACKED_ROW_BYTES)) return false;
+    if (given(t) && (!tma_can_address(t) || t->stride[1] * 2 >= MAX_PACKED_ROW_BYTES)) return false;
   }
   return call->path == PATH_SM90 && p.a.q.dtype != F32 && !given(&p.a.seed);
 }

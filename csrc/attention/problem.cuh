@@ -14,7 +14,7 @@
 
 #include "attention/attention.h"
 #include "cuda/divisor.cuh"
-#include "cuda/fragment.cuh"
+#include "cuda/epilogue.cuh"
 
 enum Pass { FORWARD, QUERY_GRADIENT, KEY_GRADIENT };
 
@@ -73,8 +73,6 @@ struct Tile {
 };
 
 #define KEYS_OWN (PASS == KEY_GRADIENT)
-// Keeps a branch out of the way of the instruction cache.
-#define RARELY(condition) __builtin_expect(!!(condition), 0)
 
 HOST_DEVICE const Tensor *side_operand(const Problem &p, bool keys, int operand) {
   return keys ? (operand ? &p.a.v : &p.a.k) : (operand ? &p.a.dout : &p.a.q);

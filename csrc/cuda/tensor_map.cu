@@ -4,14 +4,6 @@
 
 #include "cuda/device.h"
 
-bool can_map(const Tensor *t) {
-  if (t->ndim != 4 || element_count(t) == 0 || !lines_aligned(t, 3)) return false;
-  for (int d = 0; d < 4; d++) {
-    if (t->shape[d] > INT32_MAX || t->stride[d] * dtype_size(t->dtype) >= 1LL << 40) return false;
-  }
-  return true;
-}
-
 // Innermost first, with strides in bytes.
 struct Dimensions {
   int count;

@@ -10,8 +10,14 @@ typedef struct __attribute__((aligned(64))) {
   uint64_t opaque[16];
 } TensorMap;
 
-// Whether a map can describe this four-dimensional tensor.
-bool can_map(const Tensor *t);
+// Whether TMA can address this four-dimensional tensor, once its lines start on 16 bytes.
+static inline bool tma_can_address(const Tensor *t) {
+  for (int d = 0; d < t->ndim; d++) {
+    const int64_t step = t->stride[d] * dtype_size(t->dtype);
+    if (t->shape[d] == 0 || t->shape[d] > 1 << 30 || step >= 1LL << 40) return false;
+  }
+  return t->ndim == 4;
+}
 
 // Describes `t`, moved in boxes of shape `box`; both have the innermost dimension last, and so do
 // the coordinates of tma_load and tma_store. Elements outside the tensor load as zero and are not

@@ -27,6 +27,9 @@ constexpr bool is_f32 = sizeof(T) == 4;
 #define WITH_FLOAT_TYPE(dtype, ...) \
   ((dtype) == F32 ? [&] { using T = float; return __VA_ARGS__; }() : WITH_HALF_TYPE(dtype, __VA_ARGS__))
 
+// Keeps a branch out of the way of the instruction cache.
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
+
 constexpr unsigned ALL_LANES = 0xffffffffU;
 constexpr float LOG2_E = 1.4426950408889634F;
 constexpr float LN_2 = 0.6931471805599453F;

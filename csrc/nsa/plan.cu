@@ -25,7 +25,7 @@ static bool suits_tma(const Tensor *t) {
   for (int d = 0; d < t->ndim; d++) {
     if (t->shape[d] > 1 && t->stride[d] == 0) return false;
   }
-  return can_map(t);
+  return tma_can_address(t);
 }
 
 static Status align_inputs(SelectParams *p, const Call *call) {

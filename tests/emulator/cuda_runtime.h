@@ -50,6 +50,7 @@ inline float __int_as_float(int x) { return bits_float(x); }
 inline uint32_t __float_as_uint(float x) { return float_bits(x); }
 inline int __float_as_int(float x) { return (int)float_bits(x); }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __saturatef(float x) { return x > 0 ? fminf(x, 1) : 0; }
 inline int __popc(uint32_t x) { return __builtin_popcount(x); }
 inline int __popcll(uint64_t x) { return __builtin_popcountll(x); }
