@@ -8,8 +8,14 @@ constexpr int DEPTH = 3;
 // Short runs keep the blocks in flight close together in memory, which repays their halos.
 template <int W>
 constexpr int MOST_STAGES = W == 4 ? 4 : 12;
+// A block of threads is one warp, and a multiprocessor of sm_86 or sm_87 holds at most 16 blocks.
 template <int W>
 constexpr int RESIDENT_WARPS = W == 4 ? 20 : 12;
+#if __CUDA_ARCH__ == 860 || __CUDA_ARCH__ == 870
+constexpr int MAX_RESIDENT_BLOCKS = 16;
+#else
+constexpr int MAX_RESIDENT_BLOCKS = 24;
+#endif
 
 struct StripForward {
   ConvForward conv;
@@ -51,7 +57,9 @@ DEVICE void forward_stage(Filter<W> *filter, Stage<T> *slot, int stage, uint32_t
 }
 
 template <typename T, int W, int INPUTS>
-static __global__ void __launch_bounds__(32, RESIDENT_WARPS<W>)
+static __global__ void __launch_bounds__(32, RESIDENT_WARPS<W> < MAX_RESIDENT_BLOCKS
+                                                 ? RESIDENT_WARPS<W>
+                                                 : MAX_RESIDENT_BLOCKS)
     conv_fwd_strips(const __grid_constant__ StripForward params) {
   const ConvForward *p = &params.conv;
   if (blockIdx.x < params.state_blocks) return forward_ends<W>(p);

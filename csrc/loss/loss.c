@@ -125,11 +125,9 @@ Status loss_scan_gradient(Loss *p, const Call *call) {
   p->dlogits = p->logits;
   TRY(check_gradient(p));
   TRY(check_values(call, &p->target, inspect_targets, p));
-#ifdef THINOPS_SM90
-  if (call->path == PATH_SM90 && loss_scan_gradient_sm90_takes(p)) {
-    return loss_scan_gradient_sm90(p, call);
-  }
-#endif
+  bool served = false;
+  if (call->path == PATH_SM90) TRY(ON_SM90(loss_scan_gradient_sm90(p, call, &served)));
+  if (served) return OK;
   TRY(ON_PATH(loss_scan, p, call));
   return write_gradient(p, call);
 }

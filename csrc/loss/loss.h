@@ -93,7 +93,7 @@ Status loss_gradient_cuda(const Loss *p, const Call *call);
 Status loss_scale_rows_cuda(const ScaleRows *p, const Call *call);
 Status loss_sum_rows_cuda(const ScaleRows *p, const Call *call);
 
-bool loss_scan_gradient_sm90_takes(const Loss *p);
-Status loss_scan_gradient_sm90(const Loss *p, const Call *call);
+// Leaves `served` false, and does nothing, if the options or the device do not suit it.
+Status loss_scan_gradient_sm90(const Loss *p, const Call *call, bool *served);
 
 END_C

@@ -214,14 +214,16 @@ static __global__ void __launch_bounds__(MAX_THREADS, 1)
 }
 
 template <typename T, int VECTORS>
-static Status run(const Loss *p, const Call *call) {
+static Status run(const Loss *p, const Call *call, bool *served) {
   const int64_t threads_per_row = ceil_div(p->logits.shape[1], VECTORS * LENGTH);
   ClusterParams params = {*p, {}, 2};
   while (params.ranks * MAX_THREADS < threads_per_row) params.ranks *= 2;
   Grid grid = {0, (int)round_up(ceil_div(threads_per_row, params.ranks), 32), 0, params.ranks};
   grid.shared_bytes = (int)(sizeof(Shared) + STAGES * VECTORS * grid.threads * sizeof(uint4));
   TRY((resident_clusters<scan_gradient<T, VECTORS>>(call, grid, &params.clusters)));
-  params.clusters = (int)clamp64(params.clusters, 1, p->logits.shape[0]);
+  *served = params.clusters > 0;  // a share of a GPU may have too few multiprocessors for one
+  if (!*served) return OK;
+  params.clusters = (int)min64(params.clusters, p->logits.shape[0]);
   grid.blocks = params.clusters * params.ranks;
   if (VECTORS != VECTORS_WITH_SUMS) return launch<scan_gradient<T, VECTORS>>(call, grid, params);
 
@@ -236,7 +238,7 @@ static bool fits(const Loss *p, int vectors) {
   return p->logits.shape[1] <= MAX_RANKS * MAX_THREADS * vectors * LENGTH;
 }
 
-bool loss_scan_gradient_sm90_takes(const Loss *p) {
+static bool suits_clusters(const Loss *p) {
   const Formula *f = &p->formula;
   const bool plain =
       f->cap == 0 && f->l2warp == 0 && !(f->smoothing != 0 && given(&p->class_weight));
@@ -244,12 +246,13 @@ bool loss_scan_gradient_sm90_takes(const Loss *p) {
          p->logits.shape[0] > 0 && p->logits.shape[1] >= MIN_WIDTH && fits(p, VECTORS_ALONE);
 }
 
-Status loss_scan_gradient_sm90(const Loss *p, const Call *call) {
+Status loss_scan_gradient_sm90(const Loss *p, const Call *call, bool *served) {
+  if (!suits_clusters(p)) return OK;
   const Dtype dtype = p->logits.dtype;
   if (given(&p->column_sums) && fits(p, VECTORS_WITH_SUMS)) {
-    return WITH_HALF_TYPE(dtype, run<T, VECTORS_WITH_SUMS>(p, call));
+    return WITH_HALF_TYPE(dtype, run<T, VECTORS_WITH_SUMS>(p, call, served));
   }
-  TRY(WITH_HALF_TYPE(dtype, run<T, VECTORS_ALONE>(p, call)));
+  TRY(WITH_HALF_TYPE(dtype, run<T, VECTORS_ALONE>(p, call, served)));
   const ScaleRows sum = {p->column_sums, p->logits};
-  return given(&p->column_sums) ? loss_sum_rows_cuda(&sum, call) : OK;
+  return *served && given(&p->column_sums) ? loss_sum_rows_cuda(&sum, call) : OK;
 }
