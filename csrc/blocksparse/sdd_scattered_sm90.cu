@@ -116,6 +116,7 @@ DEVICE void produce(const ScatteredParams &p, const Region &r, int warp, int rou
     for (int s = 0; s < p.stages; s++, advance(turn, r)) {
       const uint32_t full = shared_address(&memory.full[turn.slot]);
       mbarrier_wait(shared_address(&memory.empty[turn.slot]), turn.parity ^ 1);
+      fence_async_proxy();  // the consumers read the stage with ldmatrix
       __syncwarp();
       if (lane_index() == 0) mbarrier_arrive_expect(full, bytes);
       __syncwarp();

@@ -155,10 +155,10 @@ DEVICE void load_weights(const BlendParams &params, const Rows &rows, Pair pair,
   }
 }
 
-// Raises the rows' peaks to cover a pair, and gives the powers of two that scale its weights.
+// Raises the rows' peaks to cover a pair, and gives the factors that scale its weights.
 template <typename T>
 DEVICE void join_softmax(Rows &rows, const float2 *pair, uint32_t *factors) {
-  if (__any_sync(ALL_LANES, pair[0].x > rows.peak[0] || pair[1].x > rows.peak[1])) {
+  if (__any_sync(ALL_LANES, fmaxf(pair[0].x - rows.peak[0], pair[1].x - rows.peak[1]) > MAX_LAG)) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
       const float peak = fmaxf(rows.peak[r], pair[r].x), decay = fast_exp2(rows.peak[r] - peak);

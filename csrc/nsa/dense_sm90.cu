@@ -126,17 +126,25 @@ template <int COUNT>
 DEVICE void weigh_step(float (&s)[32], float scale, const float *bias, float *peak, float *total,
                        float (&sums)[COUNT]) {
   float largest[2] = {-INFINITY, -INFINITY}, decay[2], offset[2];
+  bool large = false;
 #pragma unroll
   for (int i = 0; i < 32; i++) largest[fragment_half(i)] = fmaxf(largest[fragment_half(i)], s[i]);
 #pragma unroll
   for (int r = 0; r < 2; r++) {
-    const float next = fmaxf(peak[r], ceilf(warp_max<4>(largest[r]) * scale + bias[r]));
+    const float own = __fmul_rn(warp_max<4>(largest[r]), scale) + bias[r];
+    const float next = own - peak[r] > MAX_LAG ? own : peak[r];
     decay[r] = fast_exp2(peak[r] - next), offset[r] = bias[r] - next;
     peak[r] = next, total[r] *= decay[r];
+    large |= fabsf(next) > MAX_FUSED_SCORE && next != LOWEST_PEAK;
+  }
+  if (__any_sync(ALL_LANES, large)) {
+#pragma unroll
+    for (int i = 0; i < 32; i++) s[i] = __fmul_rn(s[i], scale) - peak[fragment_half(i)];
+    scale = 1, offset[0] = bias[0], offset[1] = bias[1];
   }
 #pragma unroll
   for (int i = 0; i < 32; i++)
-    total[fragment_half(i)] += s[i] = fast_exp2(s[i] * scale + offset[fragment_half(i)]);
+    total[fragment_half(i)] += s[i] = fast_exp2(fmaf(s[i], scale, offset[fragment_half(i)]));
   if (__any_sync(ALL_LANES, decay[0] != 1 || decay[1] != 1)) scale_rows(sums, decay);
 }
 

@@ -1,6 +1,6 @@
 // Backward, by piece. With keys along the rows of each product:
 //
-//   P = gate * exp(scale * k q^T - lse),   dS = P * (v dout^T - delta),
+//   P = gate * exp(scale * k q^T - row max) / row sum,   dS = P * (v dout^T - delta),
 //   dv += P dout,   dk += dS q
 //
 // and dS, transposed, becomes the pair's weights, from which blend.cuh forms dq. Blocks of four
@@ -23,8 +23,16 @@ struct GradientMemory {
 // The first of this lane's two keys, within the piece.
 DEVICE int own_key() { return threadIdx.x % TILE_THREADS / 32 * 16 + threadIdx.x % 32 / 4; }
 
+// Whether some row of a tile has scores too large for a fused multiply-add.
+template <int ROWS>
+DEVICE bool has_large_scores(const RowFacts *facts) {
+  const float size = fmaxf(fabsf(facts[threadIdx.x % min(ROWS, 32)].row_max),
+                           fabsf(facts[ROWS - 1 - threadIdx.x % min(ROWS, 32)].row_max));
+  return __any_sync(ALL_LANES, size > MAX_FUSED_SCORE);
+}
+
 // Turns scores and dP into fragments of P and dS. `key` is the first of this lane's two.
-template <typename T, int ROWS, bool MASKED>
+template <typename T, int ROWS, bool MASKED, bool LARGE = false>
 DEVICE void differentiate_softmax(const float *s, const float *dp, const RowFacts *facts, int key,
                                   float scale, uint32_t *p_out, uint32_t *ds_out) {
 #pragma unroll
@@ -35,7 +43,10 @@ DEVICE void differentiate_softmax(const float *s, const float *dp, const RowFact
       const RowFacts row = facts[8 * n + threadIdx.x % 4 * 2 + column];
 #pragma unroll
       for (int i = column; i < 4; i += 2) {
-        p[i] = row.gate * fast_exp2(s[4 * n + i] * scale - row.lse);
+        float exponent = fmaf(s[4 * n + i], scale, -row.row_max);
+        if (LARGE && fabsf(row.row_max) > MAX_FUSED_SCORE)
+          exponent = fminf(__fmul_rn(s[4 * n + i], scale) - row.row_max, MAX_LAG);
+        p[i] = row.factor * fast_exp2(exponent);
         ds[i] = p[i] * (dp[4 * n + i] - row.delta);
         if (MASKED && key + i / 2 * 8 > row.last_key) p[i] = ds[i] = 0;
       }
@@ -120,11 +131,16 @@ DEVICE void sweep_item(const Plan &plan, const Item &item, Window window, int sw
     multiply_rows<T, HOPPER, ROWS, V>(dp, shared_address(memory.v), dout);
     commit_products<HOPPER>();
     if constexpr (HOPPER) gather(tile + 1);
+    const RowFacts *rows = memory.facts[tile % 2];
+    const bool large = has_large_scores<ROWS>(rows);
     await_products<HOPPER>(s, dp);
 
     uint32_t weights[ROWS / 4], ds[ROWS / 4];
-    differentiate_softmax<T, ROWS, true>(s, dp, memory.facts[tile % 2], key, scale * LOG2_E,
-                                         weights, ds);
+    if (large) {
+      differentiate_softmax<T, ROWS, true, true>(s, dp, rows, key, scale * LOG2_E, weights, ds);
+    } else {
+      differentiate_softmax<T, ROWS, true>(s, dp, rows, key, scale * LOG2_E, weights, ds);
+    }
     begin_products<HOPPER>();
     add_product<T, HOPPER, ROWS, V_PART>(dv, weights, dout + sweep * ROWS * V_PART * 2);
     add_product<T, HOPPER, ROWS, K_PART>(dk, ds, q + sweep * ROWS * K_PART * 2);

@@ -29,6 +29,7 @@ DEVICE void send_rows(const Plan &plan, Stream<K, V, ROWS> &stream, const Item &
   const bool masked = __any_sync(ALL_LANES, token + item.shift < item.first_key + plan.piece - 1);
   const uint32_t pair = pair_in_chunk(plan, item, row);
   mbarrier_wait(shared_address(&stream.empty[stage]), step / STAGES % 2 ^ 1);
+  fence_async_proxy();  // the consumers read the facts with ordinary loads
   if (lane == 0) stream.masked[stage] = masked;
   if (lane < ROWS / 8) {
     stream.places[stage][lane] = weight_place(plan, pair, row.head);
@@ -102,12 +103,15 @@ DEVICE void consume_item(const Plan &plan, Stream<K, V, ROWS> &stream, const Ite
     multiply_rows<T, true, ROWS, V>(dp, shared_address(stream.v), dout);
     wgmma_commit();
     const bool masked = __any_sync(ALL_LANES, stream.masked[stage]);
+    const RowFacts *facts = stream.facts[stage];
+    const bool large = has_large_scores<ROWS>(facts);
     await_products<true>(s, dp);
     if (left <= ROWS) leave(&stream.piece_empty);
 
     uint32_t weights[ROWS / 4], ds[ROWS / 4], places[ROWS / 8];
-    const RowFacts *facts = stream.facts[stage];
-    if (masked) {
+    if (large) {
+      differentiate_softmax<T, ROWS, true, true>(s, dp, facts, key, scale * LOG2_E, weights, ds);
+    } else if (masked) {
       differentiate_softmax<T, ROWS, true>(s, dp, facts, key, scale * LOG2_E, weights, ds);
     } else {
       differentiate_softmax<T, ROWS, false>(s, dp, facts, key, scale * LOG2_E, weights, ds);

@@ -48,10 +48,10 @@ DEVICE void mix(Line &to, float keep, float factor, const Line &from) {
 }
 
 // Writes a row's lse, selection's output and the branches' gated sum. `o` is not yet divided by
-// `total`, and `peak` is in base e.
+// `total`.
 DEVICE void write_line(const SelectParams &p, HeadRow row, Line &o, float peak, float total) {
   mix(o, total == 0 ? 0 : 1 / total, 0, {});
-  if (threadIdx.x % 32 == 0) store_float(&p.lse, offset_of(p.lse, row), peak + logf(total));
+  write_lse(p, row, peak, total, lane_index());
   store_line(p.branches[0].o, row, o);
   if (!is_padding(&p.cu_q, row.token, p.q.shape[1])) {
     mix(o, gate_of(p.branches[0], row), 0, {});

@@ -89,7 +89,8 @@ static Status check_selection(const SelectParams *p, const Call *call) {
     TRY(check_like_output(&branch->o, p));
     TRY(check_per_head(&branch->gate, q, FLOAT_DTYPES));
   }
-  TRY(check_per_head(&p->lse, q, DTYPE_BIT(F32)));
+  TRY(check_dtype(&p->lse, DTYPE_BIT(F32)));
+  TRY(CHECK_SHAPE(&p->lse, "[B, TQ, HQ, 2]", q->shape[0], q->shape[1], q->shape[2], 2));
   TRY(check_offsets(call, &p->cu_q, q->shape[0], q->shape[1]));
   TRY(check_offsets(call, &p->cu_k, k->shape[0], k->shape[1]));
   return check_same_sequences(&p->cu_q, &p->cu_k);
@@ -115,11 +116,12 @@ Status nsa_select_bwd(SelectParams *p, const Call *call) {
     TRY(check_gradient(&branch->d_o, &branch->o));
     REQUIRE(given(&branch->delta) == given(&branch->d_o), "%s and %s must be given together",
             branch->d_o.name, branch->delta.name);
-    TRY(check_gradient(&branch->delta, &p->lse));
+    TRY(check_per_head(&branch->delta, &p->q, DTYPE_BIT(F32)));
+    TRY(check_contiguous(&branch->delta));
     TRY(check_gradient(&branch->d_gate, &branch->gate));
     if (given(&branch->d_gate)) TRY(check_given(&branch->o));
   }
-  return call->path == PATH_CPU ? select_bwd_cpu(p) : ON_CUDA(select_bwd_cuda(p, call));
+  return call->path == PATH_CPU ? select_bwd_cpu(p, call) : ON_CUDA(select_bwd_cuda(p, call));
 }
 
 static Status check_tokens(int64_t tokens) {

@@ -3,7 +3,7 @@
 //
 // Within a sequence, query row t has position p = t + (key tokens) - (query rows). A slot of value
 // j stands for the keys [j * block, (j + 1) * block) up to p, and one softmax spans a row's slots.
-// A row with no usable slot has o = 0, lse = -inf and no gradients.
+// A row with no usable slot has o = 0, a row sum of 0 and no gradients.
 #pragma once
 
 #include "core/call.h"
@@ -34,7 +34,9 @@ typedef struct {
   // Forward writes selection's own o if it is given, and backward needs it. The others are inputs.
   Branch branches[BRANCHES];
   Tensor out;  // forward only: the sum of gate * o
-  Tensor lse;  // fp32 [B, TQ, HQ], natural log
+  // fp32 [B, TQ, HQ, 2], for backward alone: the row max and the row sum of the softmax, in base e
+  // on the CPU and base 2 on CUDA. One float would lose the sum beside a large max.
+  Tensor lse;
 
   // Backward only. `dout` is given; the others may be absent. All outputs are contiguous.
   Tensor dout, dq, dk, dv;
@@ -79,7 +81,7 @@ Status nsa_topk(TopkParams *p, const Call *call);
 
 // These get checked parameters.
 Status select_fwd_cpu(const SelectParams *p);
-Status select_bwd_cpu(const SelectParams *p);
+Status select_bwd_cpu(const SelectParams *p, const Call *call);
 Status select_fwd_cuda(SelectParams *p, const Call *call);
 Status select_bwd_cuda(SelectParams *p, const Call *call);
 Status pool_offsets_cpu(const OffsetParams *p);
@@ -122,6 +124,8 @@ HOST_DEVICE Place place_of(const Tensor *cu_q, const Tensor *cu_k, int64_t row, 
 HOST_DEVICE Place query_place(const SelectParams *p, int64_t row) {
   return place_of(&p->cu_q, &p->cu_k, row, p->q.shape[1], p->k.shape[1]);
 }
+
+HOST_DEVICE int64_t head_row_count(const SelectParams *p) { return element_count(&p->lse) / 2; }
 
 HOST_DEVICE int group_size(const Tensor *q, const Tensor *k) {
   return (int)q->shape[2] / (int)k->shape[2];
@@ -175,20 +179,26 @@ HOST_DEVICE Span pooled_span(const PoolParams *p, int64_t row) {
 typedef struct {
   int own;  // the block C of its position
   int forced, scored;
+  int visible;    // the blocks that its compression softmax spans
   int first_key;  // the row of k that is its block 0
 } Candidates;
 
 HOST_DEVICE Candidates candidates_of(const TopkParams *p, int64_t row) {
   const Place place = place_of(&p->cu_q, &p->cu_tokens, row, p->q.shape[1], p->tokens);
-  Candidates c = {0, 0, 0, 0};
+  Candidates c = {0, 0, 0, 0, 0};
   if (place.position < 0) return c;
   const Span keys = sequence_span(&p->cu_k, place.sequence, p->k.shape[1]);
   c.own = place.position / (int)p->block;
   c.forced = c.own < 2 ? c.own + 1 : 3;
   c.scored = (int)max64(min64(c.own - 2, keys.length - 1), 0);
+  c.visible = (int)min64((place.position + 1) / (int)p->block, keys.length);
   c.first_key = (int)keys.start;
   return c;
 }
+
+// The rounding of a larger lse would distort the probabilities by more than 1 in 2000, and in the
+// end overflow them. Top-k finds the row max and row sum of such rows again.
+HOST_DEVICE bool is_coarse(float lse) { return lse > 4096 || lse < -4096; }
 
 HOST_DEVICE int forced_block(Candidates c, int slot) {
   return slot == 0 ? 0 : c.own - (c.forced - 1 - slot);

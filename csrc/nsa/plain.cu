@@ -23,17 +23,22 @@ DEVICE void for_keys(const SelectParams &p, HeadRow row, Visit visit) {
   }
 }
 
+// In base 2, and rounded alike in forward and backward.
+DEVICE float score_of(const SelectParams &p, const Line &q, const Line &k) {
+  return __fmul_rn(dot(q, k), (float)p.scale * LOG2_E);
+}
+
 static __global__ void __launch_bounds__(THREADS)
     attend_plainly(const __grid_constant__ SelectParams p) {
   const int64_t number = (int64_t)blockIdx.x * WARPS + threadIdx.x / 32;
-  if (number >= element_count(&p.lse)) return;
+  if (number >= head_row_count(&p)) return;
   const HeadRow row = head_row(p.q, number);
   const Line q = load_line(p.q, row);
   Line o = {};
   float peak = LOWEST_PEAK, total = 0;
   for_keys(p, row, [&](const Line &k, const Line &v) {
-    const float score = dot(q, k) * (float)p.scale, next = fmaxf(peak, score);
-    const float decay = expf(peak - next), weight = expf(score - next);
+    const float score = score_of(p, q, k), next = fmaxf(peak, score);
+    const float decay = exp2f(peak - next), weight = exp2f(score - next);
     mix(o, decay, weight, v);
     total = total * decay + weight, peak = next;
   });
@@ -52,14 +57,15 @@ DEVICE Query load_query(const Plan &plan, HeadRow row) {
 // The gated probability, and the gradient of q.k.
 DEVICE float2 differentiate(const Plan &plan, const Query &query, const Line &k, const Line &v) {
   const float scale = (float)plan.p.scale;
-  const float weight = query.facts.gate * exp2f(dot(query.q, k) * scale * LOG2_E - query.facts.lse);
+  const float weight = query.facts.factor *
+                       exp2f(fminf(score_of(plan.p, query.q, k) - query.facts.row_max, MAX_LAG));
   return make_float2(weight, scale * weight * (dot(query.dout, v) - query.facts.delta));
 }
 
 static __global__ void __launch_bounds__(THREADS)
     find_query_gradients(const __grid_constant__ Plan plan) {
   const int64_t number = (int64_t)blockIdx.x * WARPS + threadIdx.x / 32;
-  if (number >= element_count(&plan.p.lse)) return;
+  if (number >= head_row_count(&plan.p)) return;
   const HeadRow row = head_row(plan.p.q, number);
   const Query query = load_query(plan, row);
   Line dq = {};
@@ -109,7 +115,7 @@ static __global__ void __launch_bounds__(THREADS)
 }
 
 static Grid warp_per_row(const SelectParams *p) {
-  return {ceil_div(element_count(&p->lse), WARPS), THREADS};
+  return {ceil_div(head_row_count(p), WARPS), THREADS};
 }
 
 Status select_plain_fwd(const SelectParams *p, const Call *call) {

@@ -231,7 +231,7 @@ Status select_bwd_cuda(SelectParams *p, const Call *call) {
   Plan plan = {};
   plan.p = *p;
   void *facts;
-  TRY(scratch(call, element_count(&p->lse) * (int64_t)sizeof(RowFacts), &facts));
+  TRY(scratch(call, head_row_count(p) * (int64_t)sizeof(RowFacts), &facts));
   plan.facts = (RowFacts *)facts;
   TRY(select_row_facts(&plan, call));
   TRY(start_sums(call, &p->dk, &plan.dk_sums));

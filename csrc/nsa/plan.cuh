@@ -25,6 +25,13 @@ constexpr int FEWEST_DENSE_HEADS = 4;
 constexpr int MOST_DENSE_KEYS = 8192;
 constexpr int MOST_DENSE_SLOTS = 255;
 
+// A running row max may stay this far under the true one, which spares most rescalings. A key that
+// outweighs the rest still sets it, and so has a weight of exactly 1, which rounding keeps.
+constexpr float MAX_LAG = 1;
+// Forward's row max is a rounded product of score and scale. Past this size, a fused multiply-add
+// no longer cancels it well enough, and the product is rounded in the same way first.
+constexpr float MAX_FUSED_SCORE = 256;
+
 // The positions of a sequence that the dense kernel takes. A short remainder is not worth
 // gathering.
 HOST_DEVICE int dense_positions(int limit, int64_t keys) {
@@ -46,10 +53,10 @@ struct Queue {
 
 // What backward needs to know about a query head.
 struct __align__(16) RowFacts {
-  float lse;    // in base 2
-  float delta;  // dout.o
-  float gate;
-  int last_key;  // the last row of k that it sees
+  float row_max;  // in base 2
+  float delta;    // dout.o
+  float factor;   // gate / row sum
+  int last_key;   // the last row of k that it sees
 };
 
 struct Plan {

@@ -123,6 +123,7 @@ DEVICE int receive_piece(int consumer, uint32_t &posts) {
 // racecheck follows what copy_async wrote, and needs each lane that has read it to arrive itself.
 template <bool TMA>
 DEVICE void release_stage(int stage) {
+  if constexpr (TMA) fence_async_proxy();
   __syncwarp();
   if (!TMA || threadIdx.x % 32 == 0) mbarrier_arrive(shared_address(&ring_header().empty[stage]));
 }

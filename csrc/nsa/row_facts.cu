@@ -24,7 +24,8 @@ static __global__ void __launch_bounds__(THREADS, 3)
   const bool present = number < params.rows;
   const HeadRow row = head_row(p.q, present ? number : 0);
   const bool padding = is_padding(&p.cu_q, row.token, p.q.shape[1]);
-  const float lse = ((const float *)p.lse.data)[offset_of(p.lse, row)] * LOG2_E;
+  const float *lse = (const float *)p.lse.data + offset_of(p.lse, row);
+  const float row_max = lse[0], row_sum = lse[p.lse.stride[3]];
   float gates[BRANCHES], dots[BRANCHES] = {}, deltas[BRANCHES] = {};
 #pragma unroll
   for (int b = 0; b < BRANCHES; b++) gates[b] = gate_of(p.branches[b], row);
@@ -71,12 +72,13 @@ static __global__ void __launch_bounds__(THREADS, 3)
     if (given(&p.branches[b].delta)) ((float *)p.branches[b].delta.data)[number] = deltas[b];
   }
   const Place place = query_place(&p, row.token);
-  params.facts[number] = {lse, dots[0], gates[0], place.first_key + place.position};
+  params.facts[number] = {row_max, dots[0], gates[0] * fast_reciprocal(row_sum),
+                          place.first_key + place.position};
 }
 
 Status select_row_facts(const Plan *plan, const Call *call) {
   const SelectParams &p = plan->p;
-  const FactParams params = {p, plan->facts, element_count(&p.lse), outputs_are_vectors(&p)};
+  const FactParams params = {p, plan->facts, head_row_count(&p), outputs_are_vectors(&p)};
   const Grid grid = {ceil_div(params.rows, THREADS / LANES), THREADS};
   return WITH_FLOAT_TYPE(p.q.dtype, launch<find_row_facts<T>>(call, grid, params));
 }

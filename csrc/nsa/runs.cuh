@@ -127,12 +127,16 @@ DEVICE void store_runs(const Tensor &t, HeadRow row, int column, bool vectors, c
   }
 }
 
+// `sharer` numbers the lanes that hold the row.
+DEVICE void write_lse(const SelectParams &p, HeadRow row, float peak, float total, int sharer) {
+  if (sharer < 2) ((float *)p.lse.data)[offset_of(p.lse, row) + sharer] = sharer ? total : peak;
+}
+
 // Writes a row's lse, selection's output and the branches' gated sum.
 template <typename T, int COUNT>
 DEVICE void write_output(const SelectParams &p, HeadRow row, int column, bool vectors, float peak,
                          float total, uint4 *runs) {
-  if (column == 0 && threadIdx.x % 4 == 0)
-    ((float *)p.lse.data)[offset_of(p.lse, row)] = (peak + log2f(total)) * LN_2;
+  if (column == 0) write_lse(p, row, peak, total, threadIdx.x % 4);
   const Branch *branches = p.branches;
   const bool mixed = given(&branches[0].gate) || given(&branches[1].o) || given(&branches[2].o);
   if (given(&branches[0].o)) store_runs<COUNT>(branches[0].o, row, column, vectors, runs);

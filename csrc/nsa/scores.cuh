@@ -1,8 +1,7 @@
 // Forward, by piece: each pair's weights are 2^(s - peak), where s is the scaled score in base 2.
 //
-// `peak` is the pair's largest s, rounded up to an integer, so that blend.cuh can bring pairs to a
-// common scale without rounding again. It is stored with the weights' sum. Blocks of four warps
-// take items from the queue, keep the piece in shared memory, and gather 64 query rows at a time.
+// `peak` is the pair's largest s, and is stored with the weights' sum. Blocks of four warps take
+// items from the queue, keep the piece in shared memory, and gather 64 query rows at a time.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -58,7 +57,7 @@ DEVICE void await_rows(const Plan &plan, ScoreMemory<WIDTH> &memory, unsigned st
 // Turns a lane's part of rows g and g + 8 into weights, and gives each row's peak and sum.
 DEVICE void weigh(float (&s)[32], float scale, const ScoreRow *rows, float2 *peaks) {
 #pragma unroll
-  for (int i = 0; i < 32; i++) s[i] *= scale;
+  for (int i = 0; i < 32; i++) s[i] = __fmul_rn(s[i], scale);
   if (__any_sync(ALL_LANES, min(rows[0].last_key, rows[1].last_key) < 63)) {
 #pragma unroll
     for (int i = 0; i < 32; i++) {
@@ -70,7 +69,7 @@ DEVICE void weigh(float (&s)[32], float scale, const ScoreRow *rows, float2 *pea
 #pragma unroll
   for (int i = 0; i < 32; i++) peaks[fragment_half(i)].x = fmaxf(peaks[fragment_half(i)].x, s[i]);
 #pragma unroll
-  for (int r = 0; r < 2; r++) peaks[r].x = ceilf(warp_max<4>(peaks[r].x));
+  for (int r = 0; r < 2; r++) peaks[r].x = warp_max<4>(peaks[r].x);
 #pragma unroll
   for (int i = 0; i < 32; i++)
     peaks[fragment_half(i)].y += s[i] = fast_exp2(s[i] - peaks[fragment_half(i)].x);

@@ -100,7 +100,7 @@ VECTORISED static void attend(Work *w, int64_t g, int64_t count, float scale) {
 static void write_head(const SelectParams *p, Query query, Work *w, int64_t g) {
   float *o = w->sums + g * w->v_width;
   const float total = w->totals[g];
-  store_float(&p->lse, head_offset(&p->lse, query, w, g), w->peaks[g] + logf(total));
+  store_line(&p->lse, head_offset(&p->lse, query, w, g), (float[]){w->peaks[g], total});
   scale_line(o, w->v_width, total == 0 ? 0 : 1 / total);
   store_line(&p->branches[0].o, head_offset(&p->branches[0].o, query, w, g), o);
   if (!is_padding(&p->cu_q, query.row, p->q.shape[1])) {
@@ -132,17 +132,19 @@ static void forward_range(const void *context, int64_t begin, int64_t end, float
   }
 }
 
-// Loads q and selection's gated dout, with lse in `peaks` and dout.o in `totals`.
+// Loads q and dout * gate / row sum, with the row max in `peaks` and that dout.o in `totals`.
 static void load_for_backward(const SelectParams *p, Query query, Work *w) {
   const Branch *own = &p->branches[0];
   load_group(&p->q, query, w, w->q);
   load_group(&p->dout, query, w, w->dout);
   for (int64_t g = 0; g < w->group; g++) {
     float *dout = w->dout + g * w->v_width;
-    scale_line(dout, w->v_width, gate_of(own, query, w, g));
+    float lse[2];
+    load_line(&p->lse, head_offset(&p->lse, query, w, g), lse);
+    scale_line(dout, w->v_width, gate_of(own, query, w, g) / lse[1]);
     load_line(&own->o, head_offset(&own->o, query, w, g), w->line);
     w->totals[g] = dot(dout, w->line, w->v_width);
-    w->peaks[g] = load_float(&p->lse, head_offset(&p->lse, query, w, g));
+    w->peaks[g] = lse[0];
   }
 }
 
@@ -203,21 +205,58 @@ static void query_gradient_range(const void *context, int64_t begin, int64_t end
   }
 }
 
-static void write_key_gradients(const SelectParams *p, Query query, KeyTile keys, Work *w) {
+// The indices inverted: for each block of keys, the query rows that chose it, in rising order.
+typedef struct {
+  const SelectParams *p;
+  int64_t blocks;   // of each KV head
+  int64_t *starts;  // of each block's list in `rows`, and the end of the last
+  int32_t *rows;
+} Lists;
+
+// Counts each block's selections in `starts`, or else prepends each to its list.
+static void visit_selections(const Lists *lists, bool place_them) {
+  const SelectParams *p = lists->p;
+  for (int64_t number = p->q.shape[0] * p->q.shape[1] * p->k.shape[2] - 1; number >= 0; number--) {
+    const Query query = query_number(p, number);
+    const Place place = query_place(p, query.row);
+    int64_t *starts = lists->starts + (query.batch * p->k.shape[2] + query.head) * lists->blocks +
+                      place.first_key / p->block + place.sequence;
+    for (int64_t slot = 0; slot < p->indices.shape[3]; slot++) {
+      const int start = slot_start(p, query.batch, query.row, query.head, slot, place.position);
+      if (start < 0) continue;
+      if (place_them) {
+        lists->rows[--starts[start / p->block]] = (int32_t)query.row;
+      } else {
+        starts[start / p->block]++;
+      }
+    }
+  }
+}
+
+static Status invert_indices(Lists *lists, int64_t count, const Call *call) {
+  TRY(scratch(call, (count + 1) * 8, (void **)&lists->starts));
+  memset(lists->starts, 0, (size_t)(count + 1) * 8);
+  visit_selections(lists, false);
+  for (int64_t i = 0; i < count; i++) lists->starts[i + 1] += lists->starts[i];
+  TRY(scratch(call, lists->starts[count] * 4, (void **)&lists->rows));
+  visit_selections(lists, true);
+  return OK;
+}
+
+static void write_key_gradients(const Lists *lists, int64_t list, Work *w) {
+  const SelectParams *p = lists->p;
+  const int64_t heads = p->k.shape[2], batch_head = list / lists->blocks;
+  const KeyTile keys = key_tile(p, p->block, list % lists->blocks);
+  Query query = {batch_head / heads, 0, batch_head % heads};
   load_keys(p, query, keys.first, keys.count, w);
   fill_floats(w->dk, keys.count * w->k_width, 0);
   fill_floats(w->dv, keys.count * w->v_width, 0);
-  const Span rows = sequence_span(&p->cu_q, keys.sequence, p->q.shape[1]);
-  const Span all_keys = sequence_span(&p->cu_k, keys.sequence, p->k.shape[1]);
-  const int64_t start = keys.first - all_keys.start, shift = all_keys.length - rows.length;
-  for (int64_t t = max64(start - shift, 0); t < rows.length; t++) {
-    query.row = rows.start + t;
-    for (int64_t slot = 0; slot < p->indices.shape[3]; slot++) {
-      if (slot_start(p, query.batch, query.row, query.head, slot, (int)(t + shift)) != start)
-        continue;
-      load_for_backward(p, query, w);
-      differentiate(w, min64(keys.count, t + shift + 1 - start), (float)p->scale, false);
-    }
+  for (int64_t entry = lists->starts[list]; entry < lists->starts[list + 1]; entry++) {
+    query.row = lists->rows[entry];
+    const Place place = query_place(p, query.row);
+    load_for_backward(p, query, w);
+    differentiate(w, min64(keys.count, place.first_key + place.position + 1 - keys.first),
+                  (float)p->scale, false);
   }
   for (int64_t j = 0; j < keys.count; j++) {
     const int64_t key = keys.first + j;
@@ -227,15 +266,13 @@ static void write_key_gradients(const SelectParams *p, Query query, KeyTile keys
 }
 
 static void key_gradient_range(const void *context, int64_t begin, int64_t end, float *buffer) {
-  const SelectParams *p = context;
-  const int64_t blocks = max64(key_tile_count(p, p->block), 1), heads = p->k.shape[2];
-  Work w = lay_out(p, buffer);
+  const Lists *lists = context;
+  const int64_t blocks = lists->blocks;
+  Work w = lay_out(lists->p, buffer);
   for (int64_t number = begin; number < end; number++) {
     // Early blocks have the most queries, so they alternate with late ones.
     const int64_t turn = number % blocks, block = turn % 2 ? blocks - 1 - turn / 2 : turn / 2;
-    const KeyTile keys = key_tile(p, p->block, block);
-    const Query query = {number / blocks / heads, 0, number / blocks % heads};
-    if (keys.count > 0) write_key_gradients(p, query, keys, &w);
+    write_key_gradients(lists, number - turn + block, &w);
   }
 }
 
@@ -255,10 +292,13 @@ static void zero(const Tensor *t) {
   if (element_count(t) > 0) memset(t->data, 0, (size_t)(element_count(t) * dtype_size(t->dtype)));
 }
 
-Status select_bwd_cpu(const SelectParams *p) {
+Status select_bwd_cpu(const SelectParams *p, const Call *call) {
   TRY(for_each_query(p, query_gradient_range));
   if (!given(&p->dk) && !given(&p->dv)) return OK;
   if (given(&p->cu_k)) zero(&p->dk), zero(&p->dv);  // for the rows past the last offset
-  return parallel_for(p->k.shape[0] * p->k.shape[2] * key_tile_count(p, p->block),
-                      work_per_query(p) * p->block, work_floats(p), key_gradient_range, p);
+  Lists lists = {p, key_tile_count(p, p->block)};
+  const int64_t count = p->k.shape[0] * p->k.shape[2] * lists.blocks;
+  TRY(invert_indices(&lists, count, call));
+  return parallel_for(count, work_per_query(p) * p->block, work_floats(p), key_gradient_range,
+                      &lists);
 }

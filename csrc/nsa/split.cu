@@ -78,7 +78,7 @@ static __global__ void __launch_bounds__(32 * MERGE_WARPS)
     merge_pieces(const __grid_constant__ SplitParams params) {
   const SelectParams &p = params.p;
   const int64_t number = (int64_t)blockIdx.x * MERGE_WARPS + threadIdx.x / 32;
-  if (number >= element_count(&p.lse)) return;
+  if (number >= head_row_count(&p)) return;
   const int width = summed_width(p.v.shape[3]);
   const float2 *peaks = params.peaks + number * params.slots;
   const float *sums = params.sums + number * params.slots * width;
@@ -104,12 +104,12 @@ static __global__ void __launch_bounds__(32 * MERGE_WARPS)
       mix(o, 1, factor, parts[n]);
     }
   }
-  write_line(p, head_row(p.q, number), o, peak * LN_2, total);
+  write_line(p, head_row(p.q, number), o, peak, total);
 }
 
 template <typename T, int WIDTH>
 static Status launch_pieces(const SplitParams &params, const Call *call) {
-  const int64_t pairs = element_count(&params.p.lse) / params.group * params.slots;
+  const int64_t pairs = head_row_count(&params.p) / params.group * params.slots;
   const Grid grid = {pairs * params.head_tiles, TILE_THREADS, 3 * 64 * WIDTH * 2};
   return launch<attend_to_piece<T, WIDTH>>(call, grid, params);
 }
@@ -119,14 +119,14 @@ static int piece_slots(const SelectParams *p) {
 }
 
 double split_scratch_bytes(const SelectParams *p) {
-  return 4.0 * (double)element_count(&p->lse) * piece_slots(p) * (summed_width(p->v.shape[3]) + 2);
+  return 4.0 * (double)head_row_count(p) * piece_slots(p) * (summed_width(p->v.shape[3]) + 2);
 }
 
 Status select_split(const SelectParams *p, const Call *call) {
   const int group = group_size(&p->q, &p->k);
   SplitParams params = {*p, group, (int)ceil_div(group, TILE_HEADS), piece_slots(p),
                         (int)min64(p->block, MAX_PIECE)};
-  const int64_t rows = element_count(&p->lse), width = max64(p->k.shape[3], p->v.shape[3]);
+  const int64_t rows = head_row_count(p), width = max64(p->k.shape[3], p->v.shape[3]);
   TRY(scratch(call, (int64_t)split_scratch_bytes(p), (void **)&params.peaks));
   params.sums = (float *)(params.peaks + rows * params.slots);
   TRY(WITH_HALF_TYPE(p->q.dtype, width <= 64    ? launch_pieces<T, 64>(params, call)

@@ -41,8 +41,8 @@ DEVICE Unit unit_of(const Choice &choice, int64_t number) {
           (int)clamp64(span.length - found.row, 0, choice.tile)};
 }
 
-DEVICE float base2_lse(const TopkParams &p, HeadRow row) {
-  return ((const float *)p.lse.data)[offset_of(p.lse, row)] * LOG2_E;
+DEVICE float lse_of(const TopkParams &p, HeadRow row) {
+  return ((const float *)p.lse.data)[offset_of(p.lse, row)];
 }
 
 template <typename T, int WIDTH>
@@ -75,7 +75,7 @@ static __global__ void __launch_bounds__(TILE_THREADS)
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         const int token = unit.first_token + min(row + 8 * half, unit.tokens - 1);
-        lse[half] = base2_lse(p, {unit.batch, token, unit.head * group + g});
+        lse[half] = lse_of(p, {unit.batch, token, unit.head * group + g}) * LOG2_E;
       }
       await_tiles<false, 0>();
       copy_head(g + 1);
@@ -116,10 +116,44 @@ static __global__ void __launch_bounds__(TILE_THREADS)
         for (int i = 0; i < RUN; i++) dot += q[i] * k[i];
       }
       dot = warp_sum<LANES>(dot) * (float)p.scale * LOG2_E;
-      if (g < group && lane % LANES == 0) sum += fast_exp2(dot - base2_lse(p, row));
+      if (g < group && lane % LANES == 0) sum += fast_exp2(dot - lse_of(p, row) * LOG2_E);
     }
     sum = warp_sum(sum);
     if (lane == 0) choice.scores[(int64_t)number * choice.columns + j] = sum;
+  }
+}
+
+DEVICE float score_of(const TopkParams &p, HeadRow query, HeadRow key) {
+  const int64_t q = offset_of(p.q, query), k = offset_of(p.k, key);
+  float dot = 0;
+#pragma unroll 1
+  for (int c = 0; c < p.k.shape[3]; c++)
+    dot =
+        fmaf(load_float(&p.q, q + c * p.q.stride[3]), load_float(&p.k, k + c * p.k.stride[3]), dot);
+  return __fmul_rn(dot, (float)p.scale);
+}
+
+// If a token has a coarse lse, its warp scores its blocks again. `token.head` is its KV head.
+DEVICE void rescore_if_coarse(const TopkParams &p, HeadRow token, Candidates c, float *scores) {
+  const int lane = lane_index(), group = group_size(&p.q, &p.k);
+  bool coarse = false;
+#pragma unroll 1
+  for (int g = lane; g < group; g += 32)
+    coarse |= is_coarse(lse_of(p, {token.batch, token.token, token.head * group + g}));
+  if (!RARELY(__any_sync(ALL_LANES, coarse))) return;
+  for (int g = 0; g < group; g++) {
+    const auto score = [&](int block) {
+      return score_of(p, {token.batch, token.token, token.head * group + g},
+                      {token.batch, c.first_key + block, token.head});
+    };
+    float own_max = LOWEST_PEAK, own_sum = 0;
+    for (int block = lane; block < c.visible; block += 32) {
+      const float s = score(block), next = fmaxf(own_max, s);
+      own_sum = own_sum * expf(own_max - next) + expf(s - next), own_max = next;
+    }
+    const float row_max = warp_max(own_max), row_sum = warp_sum(own_sum * expf(own_max - row_max));
+    for (int j = lane; j < c.scored; j += 32)
+      scores[j] = (g > 0 ? scores[j] : 0) + expf(score(j + 1) - row_max) / row_sum;
   }
 }
 
@@ -130,7 +164,7 @@ DEVICE uint64_t warp_best(uint64_t value) {
 }
 
 // A warp per token. Each lane keeps the best two of its blocks, and looks again when both are gone.
-static __global__ void __launch_bounds__(TILE_THREADS)
+static __global__ void __launch_bounds__(TILE_THREADS, 12)
     choose_blocks(const __grid_constant__ Choice choice) {
   const TopkParams &p = choice.p;
   const int64_t row = (int64_t)blockIdx.x * WARPS + threadIdx.x / 32;
@@ -139,7 +173,9 @@ static __global__ void __launch_bounds__(TILE_THREADS)
   const int lane = threadIdx.x % 32, token = (int)(row % choice.tile);
   if (token >= unit.tokens) return;
   const Candidates c = candidates_of(&p, unit.first_token + token);
-  const uint32_t *scores = (const uint32_t *)choice.scores + row * choice.columns;
+  float *scores = choice.scores + row * choice.columns;
+  if (c.scored > 0)
+    rescore_if_coarse(p, {unit.batch, unit.first_token + token, unit.head}, c, scores);
   const int slots = (int)p.indices.shape[3], filled = min(slots, c.forced + c.scored);
   int *out = (int *)p.indices.data +
              offset_of(&p.indices, unit.batch, unit.first_token + token, unit.head);
@@ -152,7 +188,7 @@ static __global__ void __launch_bounds__(TILE_THREADS)
     if (__any_sync(ALL_LANES, spent)) {
       best = second = 0;
       for (int j = lane; j < c.scored; j += 32) {
-        const uint64_t value = merit(scores[j], j + 1);
+        const uint64_t value = merit(__float_as_uint(scores[j]), j + 1);
         if (value >= previous) continue;
         second = max(second, min(best, value));
         best = max(best, value);

@@ -4,16 +4,40 @@
 #include "nsa/nsa.h"
 
 typedef struct {
-  float *q, *lse, *key, *weights, *scores;
+  const TopkParams *p;
+  int64_t batch, head, group, width;
+  Candidates c;
+  float *q, *row_max, *row_sum, *logits;  // for each head of the group
+  float *key, *scores;
 } Work;
 
-VECTORISED static float score(const Work *w, int64_t group, int64_t width, float scale) {
-  for (int64_t g = 0; g < group; g++)
-    w->weights[g] = scale * dot(w->q + g * width, w->key, width) - w->lse[g];
+VECTORISED static void find_logits(const Work *w, int block) {
+  const Tensor *k = &w->p->k;
+  load_floats(k, offset_of(k, w->batch, w->c.first_key + block, w->head), k->stride[3], w->width,
+              w->key);
+  for (int64_t g = 0; g < w->group; g++)
+    w->logits[g] = (float)w->p->scale * dot(w->q + g * w->width, w->key, w->width);
+}
+
+VECTORISED static float sum_probabilities(const Work *w) {
   float sum = 0;
 #pragma omp simd reduction(+ : sum)
-  for (int64_t g = 0; g < group; g++) sum += vector_exp(w->weights[g]);
+  for (int64_t g = 0; g < w->group; g++)
+    sum += vector_exp(w->logits[g] - w->row_max[g]) / w->row_sum[g];
   return sum;
+}
+
+static void find_statistics(const Work *w) {
+  fill_floats(w->row_max, w->group, LOWEST_PEAK);
+  fill_floats(w->row_sum, w->group, 0);
+  for (int block = 0; block < w->c.visible; block++) {
+    find_logits(w, block);
+    for (int64_t g = 0; g < w->group; g++) {
+      const float next = fmaxf(w->row_max[g], w->logits[g]);
+      w->row_sum[g] = w->row_sum[g] * expf(w->row_max[g] - next) + expf(w->logits[g] - next);
+      w->row_max[g] = next;
+    }
+  }
 }
 
 static void choose(Candidates c, const float *scores, int64_t slots, int32_t *out) {
@@ -37,28 +61,32 @@ static void topk_range(const void *context, int64_t begin, int64_t end, float *b
   const TopkParams *p = context;
   const int64_t rows = p->q.shape[1], heads = p->k.shape[2], width = p->k.shape[3];
   const int64_t group = group_size(&p->q, &p->k), slots = p->indices.shape[3];
-  Work w;
-  w.q = buffer, w.lse = w.q + group * width, w.weights = w.lse + group;
-  w.key = w.weights + group, w.scores = w.key + width;
+  Work w = {.p = p, .group = group, .width = width};
+  w.q = buffer, w.row_max = w.q + group * width, w.row_sum = w.row_max + group;
+  w.logits = w.row_sum + group, w.key = w.logits + group, w.scores = w.key + width;
   for (int64_t number = begin; number < end; number++) {
-    const int64_t batch = number / heads / rows, row = number / heads % rows, head = number % heads;
-    const Candidates c = candidates_of(p, row);
+    const int64_t row = number / heads % rows;
+    w.batch = number / heads / rows, w.head = number % heads, w.c = candidates_of(p, row);
+    bool coarse = false;
     for (int64_t g = 0; g < group; g++) {
-      load_floats(&p->q, offset_of(&p->q, batch, row, head * group + g), p->q.stride[3], width,
+      const int64_t head = w.head * group + g;
+      load_floats(&p->q, offset_of(&p->q, w.batch, row, head), p->q.stride[3], width,
                   w.q + g * width);
-      w.lse[g] = load_float(&p->lse, offset_of(&p->lse, batch, row, head * group + g));
+      w.row_max[g] = load_float(&p->lse, offset_of(&p->lse, w.batch, row, head));
+      w.row_sum[g] = 1;
+      coarse |= is_coarse(w.row_max[g]);
     }
-    for (int block = 1; block <= c.scored; block++) {
-      load_floats(&p->k, offset_of(&p->k, batch, c.first_key + block, head), p->k.stride[3], width,
-                  w.key);
-      w.scores[block] = score(&w, group, width, (float)p->scale);
+    if (coarse) find_statistics(&w);
+    for (int block = 1; block <= w.c.scored; block++) {
+      find_logits(&w, block);
+      w.scores[block] = sum_probabilities(&w);
     }
-    choose(c, w.scores, slots, (int32_t *)p->indices.data + number * slots);
+    choose(w.c, w.scores, slots, (int32_t *)p->indices.data + number * slots);
   }
 }
 
 Status topk_cpu(const TopkParams *p) {
   const int64_t group = group_size(&p->q, &p->k), width = p->k.shape[3], blocks = p->k.shape[1];
   return parallel_for(p->q.shape[0] * p->q.shape[1] * p->k.shape[2], (blocks + 1) * group * width,
-                      (group + 1) * (width + 2) + blocks, topk_range, p);
+                      (group + 1) * (width + 3) + blocks, topk_range, p);
 }

@@ -224,6 +224,18 @@ def test_several_windows(device):
     check_select(q, k, v, indices, block_size=16)
 
 
+@pytest.mark.large
+def test_backward_over_many_blocks(device):
+    """Each token chooses its own block of 2^13, and weighs the keys that it sees alike."""
+    tokens = 2**17
+    q, k, v = (torch.zeros(1, tokens, 1, 1, device=device) for _ in range(3))
+    own = (torch.arange(tokens, device=device) // 16).view(1, -1, 1, 1)
+    function = partial(nsa.select, block_indices=own, block_size=16)
+    dv = with_gradients(function, q, k, v, incoming=torch.ones_like(q))[3]
+    expected = (1 / torch.arange(16.0, 0, -1, device=device)).cumsum(0).flip(0)
+    torch.testing.assert_close(dv.view(-1, 16), expected.expand(tokens // 16, -1))
+
+
 def test_bad_offsets_stay_in_bounds(device, dtype, path):
     q, k, v = qkv(device, dtype, 100, group=4, k=16)
     indices = any_indices(q, k, 2, 64)

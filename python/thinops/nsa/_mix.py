@@ -66,7 +66,7 @@ def _new_outputs(*args: Any) -> tuple[Tensor, Tensor | None, Tensor]:
     q, v, keep_own = args[0], args[2], args[-1]
     shape = (*q.shape[:3], v.shape[3])
     own = q.new_empty(shape) if keep_own else None
-    return q.new_empty(shape), own, q.new_empty(shape[:3], dtype=torch.float32)
+    return q.new_empty(shape), own, q.new_empty((*shape[:3], 2), dtype=torch.float32)
 
 
 def _run_forward(*args: Any) -> tuple[Tensor, Tensor | None, Tensor]:
