@@ -2,8 +2,10 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import thinops
 
@@ -36,6 +38,14 @@ OPTIONS = {
     "mistral": {"sliding_window": 7},
     "granite": {"logits_scaling": 3.0},
     "cohere": {"logit_scale": 0.5},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "doge": {},  # computes with its mask
+    "llama4_text": {
+        "attention_chunk_size": 4,
+        "no_rope_layers": [1, 0],
+        "moe_layers": [],
+        "intermediate_size_mlp": 48,
+    },
     "mixtral": {"num_local_experts": 3, "output_router_logits": True, "router_aux_loss_coef": 0.5},
 }
 
@@ -70,3 +80,30 @@ def step(model, tokens, **inputs):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=2e-4, atol=2e-5)
+
+
+def alone(model, tokens, lengths):
+    """The logits of the documents in `tokens`, each from a call of its own."""
+    parts = tokens.reshape(1, -1).split(lengths, 1)
+    return torch.cat([model(x).logits for x in parts], 1).view(*tokens.shape, -1)
+
+
+def counting(*lengths):
+    return torch.cat([torch.arange(n) for n in lengths])[None]
+
+
+def refused(reason):
+    return pytest.raises(NotImplementedError, match=reason)
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.shapes = [], set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.names.append(op.name())
+        if torch.is_tensor(result):
+            self.shapes.add(tuple(result.shape[-2:]))
+        return result

@@ -1,13 +1,21 @@
-"""The patched loss under FSDP2, in a group of one process."""
+"""A patched model under FSDP2, in a group of one process."""
 
 import socket
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from tests.transformers_models.models import assert_same, pair, random_tokens, step
+from tests.transformers_models.models import (
+    Operations,
+    assert_same,
+    counting,
+    pair,
+    random_tokens,
+    step,
+)
 
 
 @pytest.fixture
@@ -16,22 +24,35 @@ def shard(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
     dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
     mesh = init_device_mesh("cpu", (1,))
-    yield lambda *modules: [fully_shard(module, mesh=mesh) for module in modules]
+    yield lambda *modules, **options: [
+        fully_shard(module, mesh=mesh, **options) for module in modules
+    ]
     dist.destroy_process_group()
 
 
-def test_head_in_the_roots_group(shard):
-    patched, plain = pair("llama")
-    shard(*patched.model.layers, patched)
-    tokens = random_tokens("cpu")
-    loss = patched(tokens, labels=tokens).loss
-    loss.backward()
-    gradients = {name: p.grad.full_tensor() for name, p in patched.named_parameters()}
-    assert_same({"loss": loss, **gradients}, step(plain, tokens))
+@pytest.mark.parametrize("reshard", [False, True])
+@pytest.mark.parametrize("group", ["root", "own", "norm", "norm and embedding"])
+def test_head_in_any_group(shard, group, reshard):
+    patched, plain = pair("llama", tie_word_embeddings=group == "norm and embedding")
+    tail = [patched.lm_head, patched.model.norm, patched.model.embed_tokens]
+    tails = {"root": [], "own": tail[:1], "norm": [tail[:2]], "norm and embedding": [tail]}
+    shard(*patched.model.layers, *tails[group], patched, reshard_after_forward=reshard)
+    for _ in range(2):
+        tokens = random_tokens("cpu")
+        patched.zero_grad()
+        output = patched(tokens, labels=tokens)
+        assert output.logits is None
+        output.loss.backward()
+        gradients = {name: p.grad.full_tensor() for name, p in patched.named_parameters()}
+        assert_same({"loss": output.loss, **gradients}, step(plain, tokens))
 
 
-def test_head_in_a_group_of_its_own(shard):
-    patched, _ = pair("llama")
-    shard(patched.lm_head, patched)
-    with pytest.raises(NotImplementedError, match="FSDPLinear"):
-        step(patched, random_tokens("cpu"))
+@pytest.mark.parametrize("whole", [False, True])
+def test_documents_are_found_once_although_inputs_are_cast(shard, whole):
+    patched, _ = pair("llama", num_hidden_layers=3)
+    model = patched if whole else patched.model
+    shard(*patched.model.layers, model, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    with Operations() as seen:
+        model(random_tokens("cpu", 1), position_ids=counting(9, 10))
+    assert seen.names.count("thinops::document_offsets") == 1
+    assert seen.names.count("thinops::attention") == 3

@@ -7,13 +7,13 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import thinops
 from tests.accuracy import assert_accurate
 from tests.transformers_models.models import (
     OPTIONS,
     VOCABULARY,
+    Operations,
     assert_same,
     build,
     pair,
@@ -53,19 +53,6 @@ def test_bfloat16(device, kind, autocast):
     torch.testing.assert_close(ours.pop("loss"), exact["loss"].float(), rtol=1e-3, atol=0)
     for name, gradient in ours.items():
         assert_accurate(name, gradient, exact[name], theirs[name], 3)
-
-
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names, self.shapes = [], set()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        self.names.append(op.name())
-        if torch.is_tensor(result):
-            self.shapes.add(tuple(result.shape[-2:]))
-        return result
 
 
 @pytest.mark.parametrize("attention", [False, True])

@@ -1,4 +1,4 @@
-"""Hugging Face transformers' causal language models on thinops. It is imported only on use."""
+"""Hugging Face transformers' models on thinops. It is imported only on use."""
 
 from typing import TypeVar
 
@@ -8,15 +8,16 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def patch_transformers(model: Model, *, attention: bool = True, loss: bool = True) -> Model:
-    """Gives a causal language model of transformers our attention and our linear loss, in place.
+    """Gives a model of transformers our attention and our linear loss, in place.
 
-    In training mode, a call with `labels=` then returns no logits. What the patch does not
-    understand raises NotImplementedError, here or in the first call that meets it.
+    In training mode, a call with `labels=` then returns no logits, unless it passes
+    `skip_logits=False`. Attention that would be wrong raises NotImplementedError, here or in the
+    call that asks for it.
 
     Args:
-        model: a text-only `...ForCausalLM`, not yet wrapped by PEFT, DDP or `torch.compile`.
+        model: a `PreTrainedModel`, not yet wrapped by PEFT, DDP or `torch.compile`.
         attention: whether to replace the attention.
-        loss: whether to replace the output layer's product and the loss.
+        loss: whether to replace the output layer's product and the loss, if the model generates.
 
     Returns:
         `model`, whose parameters and state_dict are as they were.
@@ -27,15 +28,12 @@ def patch_transformers(model: Model, *, attention: bool = True, loss: bool = Tru
         raise ImportError(
             "patch_transformers needs transformers: pip install 'thinops[transformers]'"
         ) from error
-    from thinops.compat._transformers import _attention, _loss
+    from thinops.compat._transformers import _model
 
-    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
+    if not isinstance(model, PreTrainedModel):
         raise TypeError(
-            f"model must be a causal language model of transformers, got {type(model).__name__}"
+            "model must be a causal language model or another PreTrainedModel of transformers, "
+            f"got {type(model).__name__}"
         )
-    parts = [part for part, wanted in ((_attention, attention), (_loss, loss)) if wanted]
-    for part in parts:  # so that a refused model is left as it was
-        part.check(model)
-    for part in parts:
-        part.patch(model)
+    _model.patch(model, attention=attention, loss=loss)
     return model

@@ -1,160 +1,90 @@
-"""Our attention behind transformers' attention and mask interfaces.
+"""Our attention behind transformers' attention interface."""
 
-A model asks the mask interface for each kind of layer's mask once in a forward pass. Ours answers
-with a description in place of a [B, 1, TQ, TK] tensor, and the layers hand that to `attend`.
-"""
-
+import copy
 import inspect
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NoReturn
+import sys
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
+from thinops.compat._transformers._errors import refuse
+from thinops.compat._transformers._masks import Mask, can_wait, describe_mask
 from thinops.ops.attention import attention
 
 NAME = "thinops"
 
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
-_MASK_COMBINATORS = {"and_masks", "remap_positions_for_packed_sequence"}
-_MASK_RULES = {"causal_mask_function", "sliding_window_overlay", "packed_sequence_mask_function"}
-# A model passes the caller's keyword arguments on to every layer. These are meant for others.
-_BYSTANDERS = {
-    "cache_position",
-    "labels",
-    "logits_to_keep",
-    "max_length_k",
-    "max_length_q",
-    "num_items_in_batch",
-    "seq_idx",
-    "shift_labels",
-    "token_type_ids",
-}
 
-
-def _refuse(what: str) -> NoReturn:
-    raise NotImplementedError(
-        f"thinops' attention for transformers does not support {what}. "
-        "patch_transformers(model, attention=False) keeps the model's own."
-    )
-
-
-@dataclass
-class Documents:
-    """Sequences packed in the batch's rows, laid end to end."""
-
-    offsets: tuple[Tensor, Tensor]
-    tokens: Tensor | None = None  # the places that are not padding, if any is
-
-
-@dataclass
-class CausalMask:
-    """A causal mask whose last query lines up with its last key."""
-
-    window: int | None
-    keys: Tensor | None  # [B, TK], False for padding
-    # Found by the first layer, since only layers are told the positions. Empty until then.
-    documents: list[Documents | None] = field(default_factory=list)
-    ndim: ClassVar[int] = 4  # how transformers tells a finished mask from a padding mask
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        _refuse(f"a model that uses .{name} of its mask")
-
-
-def _check_rule(rule: Any) -> None:
-    """transformers builds a mask from nested closures, which their makers' names identify."""
-    name = getattr(rule, "__qualname__", repr(rule)).partition(".")[0]
-    if name in _MASK_COMBINATORS:
-        held = inspect.getclosurevars(rule).nonlocals
-        for part in held.get("mask_functions") or [held.get("mask_function")]:
-            _check_rule(part)
-    elif name not in _MASK_RULES:
-        _refuse(f"a mask made with {name}")
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def describe_mask(**request: Any) -> Any:
-    padding, start = request.get("attention_mask"), request["kv_offset"]
-    if isinstance(padding, CausalMask):  # generate() made it ahead of the forward pass
-        return padding
-    _check_rule(request["mask_function"])
-    end = start + request["kv_length"]
-    if torch.is_tensor(request["q_offset"]) or request["q_offset"] + request["q_length"] != end:
-        # A static cache, whose keys run past the last query.
-        request["allow_is_causal_skip"] = False
-        return sdpa_mask(**request)
-    if padding is not None:
-        if padding.ndim != 2 or padding.shape[1] < end:
-            raise ValueError(
-                f"attention_mask must have shape [B, {end}], got {tuple(padding.shape)}"
-            )
-        padding = padding[:, start:end]
-    keys = None if padding is None or padding.all() else padding
-    return CausalMask(request.get("local_size"), keys)
-
-
-def _documents_from_positions(positions: Tensor, keys: Tensor | None, batch: int) -> Any:
-    """None if each row holds one document."""
-    if positions.ndim != 2:
-        _refuse(f"position_ids of shape {tuple(positions.shape)}")
-    length = positions.shape[1]
-    positions = positions.expand(batch, length).flatten()
-    places = torch.arange(len(positions), device=positions.device)
-    if keys is None:
-        restarts = positions.diff() != 1
-    else:  # positions may or may not count the padding between two tokens
-        places = places[keys[:, -length:].flatten()]
-        restarts = positions[places].diff() <= 0
-    new_row = (places // length).diff() > 0
-    if not (restarts & ~new_row).any():
-        return None
-    starts = (restarts | new_row).nonzero()[:, 0] + 1
-    offsets = torch.cat([starts.new_zeros(1), starts, starts.new_full((1,), len(places))])
-    return Documents((offsets, offsets), None if keys is None else places)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _find_documents(
-    mask: CausalMask, q: Tensor, k: Tensor, positions: Any, cu_q: Any, cu_k: Any
-) -> Any:
-    if cu_q is not None or cu_k is not None:
-        if cu_q is None or cu_k is None:
-            raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together")
-        if mask.keys is not None:
-            _refuse("cu_seq_lens_q together with padding")
-        return Documents((cu_q.to(q.device), cu_k.to(q.device)))
-    if positions is None or q.shape[1] == 1:
-        return None
-    documents = _documents_from_positions(positions, mask.keys, len(q))
-    if documents and q.shape[1] != k.shape[1]:
-        _refuse("position_ids that restart after cached tokens")
-    return documents
-
-
-def _attend_within(documents: Documents, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-    rows = [x.flatten(0, 1)[None] for x in (q, k, v)]
-    if documents.tokens is not None:
-        rows = [x.index_select(1, documents.tokens) for x in rows]
-    o = attention(*rows, cu_seqlens=documents.offsets, **options)[0]
-    if documents.tokens is not None:
-        o = o.new_zeros(len(q) * q.shape[1], *o.shape[1:]).index_copy(0, documents.tokens, o)
-    return o.unflatten(0, q.shape[:2])
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _reads(source: str, argument: str) -> bool:
+    """Whether the model's own attention takes this argument. Layers pass on all of the caller's."""
+    eager = getattr(sys.modules.get(source), "eager_attention_forward", None)
+    return eager is not None and argument in inspect.signature(eager).parameters
 
 
 def _check_extras(module: nn.Module, extras: dict[str, Any]) -> None:
-    if extras.get("is_causal") is False or not getattr(module, "is_causal", True):
-        _refuse("layers that are not causal")
     if extras.get("output_attentions"):
-        _refuse("output_attentions")
-    if "position_ids" not in extras:
-        _refuse(f"{type(module).__name__}, which hides position_ids and so any packed documents")
+        refuse("output_attentions")
+    if extras.get("s_aux") is not None or extras.get("sinks") is not None:
+        refuse("attention sinks")
     for name, value in extras.items():
-        if torch.is_tensor(value) and name != "position_ids" and name not in _BYSTANDERS:
-            _refuse("attention sinks" if name == "s_aux" else f"the argument {name}")
+        if isinstance(value, Tensor) and _reads(type(module).__module__, name):
+            refuse(f"the argument {name}")
+
+
+def _both(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    if mask is None or bias is None:
+        return bias if mask is None else mask
+    return bias.where(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
+
+
+def _attend_packed(mask: Mask, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    assert mask.offsets is not None
+    rows = [x.flatten(0, 1)[None] for x in (q, k, v)]
+    offsets = mask.offsets[0].to(q.device), mask.offsets[1].to(q.device)
+    if mask.keys is None:
+        return attention(*rows, cu_seqlens=offsets, **options)[0].unflatten(0, q.shape[:2])
+    keys = mask.keys[:, : k.shape[1]].flatten()
+    order = keys.argsort(descending=True, stable=True)  # the padding goes past the last offset
+    counts = torch.nn.functional.pad(keys.cumsum(0), (1, 0))
+    o = attention(*(x[:, order] for x in rows), cu_seqlens=counts[offsets[0]], **options)[0]
+    return torch.empty_like(o).index_copy(0, order, o).unflatten(0, q.shape[:2])
+
+
+def _attend_described(
+    mask: Mask, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, **options: Any
+) -> Tensor:
+    if k.shape[1] != mask.shape[3]:
+        refuse(f"{k.shape[1]} keys under a mask that was made for {mask.shape[3]}")
+    whole = mask.allowed is not None or isinstance(mask.end, Tensor)
+    if mask.starts is not None:
+        uncertain = mask.keys is not None and not can_wait(q.device)
+        whole = whole or uncertain or mask.offsets is None or bias is not None
+    if whole:
+        return attention(q, k, v, mask=_both(mask.visible(), bias), **options)
+    keys = None if mask.keys is None else mask.keys[:, None, None]
+    keys = _both(keys, bias)
+    if mask.end is not None:
+        k, v = k[:, : mask.end], v[:, : mask.end]
+        keys = None if keys is None else keys[..., : mask.end]
+    options = {"causal": mask.causal, "window": mask.window, **options}
+    if mask.offsets is not None:
+        return _attend_packed(mask, q, k, v, **options)
+    return attention(q, k, v, mask=keys, **options)
+
+
+def _only(indices: Tensor, mask: Mask) -> Tensor:
+    """Narrows the mask to the [B, TQ, n] keys that an indexer chose."""
+    columns = mask.shape[3]
+    chosen = indices.new_zeros((*indices.shape[:2], columns + 1), dtype=torch.bool)
+    chosen = chosen.scatter(2, indices.long().where(indices >= 0, columns), True)
+    return mask.visible() & chosen[:, None, :, :columns]
 
 
 def attend(
@@ -162,12 +92,16 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: CausalMask | Tensor | None,
+    attention_mask: Mask | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
-    cu_seq_lens_k: Tensor | None = None,
+    cu_seq_lens_k: Any = None,
+    indices: Tensor | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B, heads, T, D] and gives [B, T, heads, D]. The mask alone decides the window."""
@@ -175,41 +109,54 @@ def attend(
     mask = attention_mask
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "dropout_p": dropout}
-    if not isinstance(mask, CausalMask):
-        if mask is None or mask.ndim != 4:
-            _refuse("a model or a cache that bypasses transformers' mask interface")
-        if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-            _refuse("cu_seq_lens_q together with a 4-D mask or a static cache")
-        return attention(q, k, v, mask=mask, **options).contiguous(), None
+    if isinstance(mask, Mask):
+        mask = mask.with_documents(position_ids, cu_seq_lens_q, cu_seq_lens_k)
+        if extras.get("block_indices") is not None:
+            refuse("the argument block_indices")
+        if indices is None:
+            return _attend_described(mask, q, k, v, position_bias, **options).contiguous(), None
+        mask = _only(indices, mask)
+    elif mask is None:
+        options["causal"] = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        if options["causal"] and cu_seq_lens_q is not None:
+            refuse("a model or a cache that bypasses transformers' mask interface")
+    elif mask.ndim == 2:
+        refuse("a model that bypasses transformers' mask interface")
+    elif cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        refuse("cu_seq_lens_q together with a 4-D mask")
+    return attention(q, k, v, mask=_both(mask, position_bias), **options).contiguous(), None
 
-    options |= {"causal": True, "window": None if mask.window is None else (mask.window - 1, 0)}
-    if not mask.documents:
-        packing = extras["position_ids"], cu_seq_lens_q, cu_seq_lens_k
-        mask.documents.append(_find_documents(mask, q, k, *packing))
-    if documents := mask.documents[0]:
-        return _attend_within(documents, q, k, v, **options).contiguous(), None
-    keys = None if mask.keys is None else mask.keys[:, None, None]
-    return attention(q, k, v, mask=keys, **options).contiguous(), None
+
+def _configs(module: nn.Module) -> dict[str, Any]:
+    return {name: x for name, x in vars(module).items() if isinstance(x, PreTrainedConfig)}
+
+
+def _uses_the_interface(module: Any) -> bool:
+    sources = {kind.__module__ for kind in type(module).__mro__} - {PreTrainedModel.__module__}
+    return any(hasattr(sys.modules.get(name), "ALL_ATTENTION_FUNCTIONS") for name in sources)
+
+
+def _replaceable(model: nn.Module) -> list[Any]:
+    """The configs to switch. Image and sound encoders beside a text model keep their attention."""
+    parts = [(module, config) for module in model.modules() for config in _configs(module).values()]
+    configs = [config for module, config in parts if _uses_the_interface(module)]
+    return [config for config in configs if hasattr(config, "vocab_size")] or configs
 
 
 def check(model: Any) -> None:
-    config = model.config
-    if config.sub_configs or getattr(config, "is_encoder_decoder", False):
-        _refuse(f"{type(model).__name__}, which has more parts than a text decoder")
-    if not model.is_backend_compatible():
-        _refuse(f"{type(model).__name__}, which does not use transformers' attention interface")
-    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        _refuse(f"layers of type {', '.join(sorted(others))}")
-    if getattr(model, "_is_stateful", False):
-        _refuse("recurrent layers, through which packed documents would see each other")
+    if not _replaceable(model):
+        refuse(f"{type(model).__name__}, which does not use transformers' attention interface")
     if any(getattr(module, "sinks", None) is not None for module in model.modules()):
-        _refuse("attention sinks")
+        refuse("attention sinks")
 
 
 def patch(model: Any) -> None:
-    model.set_attn_implementation(NAME)
-    if model.config._attn_implementation != NAME:  # transformers only logs a warning
-        _refuse(f"{type(model).__name__}, whose attention cannot be replaced")
+    copies: dict[int, Any] = {}  # other models may have been built from the same config
+    for module in model.modules():
+        for name, config in _configs(module).items():
+            vars(module)[name] = copy.deepcopy(config, copies)
+    for config in (model.config, *_replaceable(model)):
+        config._attn_implementation = {"": NAME}  # leaves its sub-configs as they are
 
 
 AttentionInterface.register(NAME, attend)

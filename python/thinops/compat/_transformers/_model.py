@@ -1,0 +1,144 @@
+"""The patched model's forward, which tells the masks and the head about the call."""
+
+import functools
+import inspect
+from types import MethodType
+from typing import Any
+
+from torch import Tensor
+from transformers import Cache, PreTrainedModel
+
+from thinops.compat._transformers import _attention, _head, _loss
+from thinops.compat._transformers._call import Call, thread
+from thinops.compat._transformers._deferred import formed
+from thinops.compat._transformers._errors import refuse
+from thinops.compat._transformers._logits import Logits, warn_formed
+
+SMOOTHING = "thinops_smoothing"  # from Trainer: the labels, epsilon, and the count of labels
+
+
+class Patch:
+    """Lives in the model, so a copy or a pickle has its own, and unpickling imports this module."""
+
+    def __init__(self, model: Any, inner: Any, loss: bool) -> None:
+        """`inner` is what had replaced the class's forward before us, if anything."""
+        self.inner, self.loss = inner, loss
+        forward = inner or MethodType(type(model).forward, model)
+        self.parameters = tuple(inspect.signature(forward).parameters)
+
+    def run(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        skip, smoothing = kwargs.pop("skip_logits", None), kwargs.pop(SMOOTHING, None)
+        given = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
+        if skip and given.get("labels") is None and smoothing is None:
+            if given.get("shift_labels") is None:
+                raise ValueError("skip_logits=True needs labels or shift_labels")
+            given["labels"] = kwargs["labels"] = given["shift_labels"]
+        if skip is not None and "skip_logits" in self.parameters:  # Liger's forward
+            kwargs["skip_logits"] = skip
+        offsets = given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")
+        call = Call(given.get("position_ids"), offsets)
+        has_labels = given.get("labels") is not None or smoothing is not None
+        if self.loss:
+            _head.patch(model.get_output_embeddings())
+        if self.loss and has_labels and (model.training if skip is None else skip):
+            _defer_logits(model, call, own_loss=smoothing is not None)
+        _check_caches(given)
+
+        outer, thread.call = thread.call, call
+        try:
+            if self.inner is None:
+                output = type(model).forward(model, *args, **kwargs)
+            else:
+                output = self.inner(*args, **kwargs)
+        finally:
+            thread.call = outer
+        if call.packed:
+            for cache in _caches(output) + _caches(given):
+                cache._thinops_packed = True
+        if smoothing is not None:
+            return _with_smoothed_loss(output, *smoothing)
+        return _without_logits(output, bool(skip)) if skip or call.head is not None else output
+
+
+def _caches(values: Any) -> list[Any]:
+    values = tuple(values.values()) if isinstance(values, dict) else values
+    return [x for x in values if isinstance(x, Cache)] if isinstance(values, tuple) else []
+
+
+def _check_caches(given: dict[str, Any]) -> None:
+    """A cache keeps no record of where its documents start."""
+    for cache in _caches(given):
+        if getattr(cache, "_thinops_packed", False):
+            if cache.get_seq_length() > 0 and given.get("cu_seq_lens_k") is None:
+                refuse("continuing from a cache that holds several documents in a row")
+            cache._thinops_packed = False
+
+
+def _defer_logits(model: Any, call: Call, own_loss: bool) -> None:
+    if not own_loss and model.loss_function is not _loss._loss:
+        warn_formed("the model has a loss_function of its own")
+        return
+    call.head = model.get_output_embeddings()
+    is_sharded = getattr(call.head, "_is_fsdp_managed_module", False)
+    call.head_is_nested = is_sharded and not any(call.head is part for part in model.children())
+
+
+def _without_logits(output: Any, always: bool) -> Any:
+    def kept(x: Any) -> Any:
+        return x.whole if isinstance(x, Logits) else x
+
+    if isinstance(output, tuple):
+        return tuple(None if always and i == 1 else kept(x) for i, x in enumerate(output))
+    if not isinstance(output, dict):
+        return formed(output)
+    fields = {key: kept(x) for key, x in output.items() if not (always and key == "logits")}
+    return type(output)(**fields)
+
+
+def _with_smoothed_loss(output: Any, labels: Tensor, epsilon: float, count: Any) -> Any:
+    logits = output[0] if isinstance(output, tuple) else output["logits"]
+    loss = _loss.causal_loss(logits, labels, count, -100, shift=1, label_smoothing=epsilon)
+    return {"loss": loss}
+
+
+@functools.cache
+def _forward_like(original: Any) -> Any:
+    def thinops_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._thinops.run(self, args, kwargs)
+
+    # Trainer and generate() read the signature. With __wrapped__, accelerate would unwrap us.
+    thinops_forward.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
+    thinops_forward.__doc__ = original.__doc__
+    return thinops_forward
+
+
+def _bound_forward(model: Any) -> MethodType:
+    return MethodType(_forward_like(type(model).forward), model)
+
+
+def _replicate(model: Any) -> Any:
+    replica = type(model)._replicate_for_data_parallel(model)
+    if getattr(model.forward, "__func__", None) is _forward_like(type(model).forward):
+        replica.forward = _bound_forward(replica)
+    return replica
+
+
+# Pickle stores a bound method as its name, and looks that up before it has filled the model.
+PreTrainedModel.thinops_forward = property(_bound_forward)
+
+
+def patch(model: Any, *, attention: bool, loss: bool) -> None:
+    if attention:
+        _attention.check(model)
+        _attention.patch(model)
+    if loss := loss and _loss.applies(model):
+        _loss.patch(model)
+    if "_thinops" in vars(model):
+        model._thinops.loss |= loss
+        return
+    inner = vars(model).pop("forward", None)  # so that pickle meets the Patch first
+    if isinstance(inner, functools.partial) and inner.func is _loss._forward:
+        inner, loss = inner.args[1], True
+    model._thinops = Patch(model, inner, loss)
+    model.forward = _bound_forward(model)
+    model._replicate_for_data_parallel = functools.partial(_replicate, model)
