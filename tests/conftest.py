@@ -5,6 +5,7 @@ A test that takes `device` runs on the cpu, sm80 and sm90 paths. The last two ne
 """
 
 import os
+import re
 
 import hypothesis
 import pytest
@@ -97,6 +98,31 @@ def uses(request):
     C.force_specialist(name, True)
     yield lambda: C.specialist_uses(name) - before
     C.force_specialist(name, None)
+
+
+class Launches(list):
+    """Names such as "attention/fwd_sm90.cu: forward<Bf16, 64>". `in` looks for a part of one."""
+
+    def __contains__(self, part):
+        return any(part in name for name in self)
+
+
+@pytest.fixture
+def launches():
+    """Gives a function that lists the CUDA kernels launched since its last call."""
+    from thinops._extension import C
+
+    def take():
+        logged = C.logged_launches()
+        C.log_launches(True)
+        return Launches(
+            f"{file.removeprefix('csrc/')}: {re.search('kernel = &?([^;]*)', signature)[1]}"
+            for file, signature in logged
+        )
+
+    C.log_launches(True)
+    yield take
+    C.log_launches(False)
 
 
 @pytest.fixture

@@ -18,15 +18,20 @@ def copy(arg):
     return arg.detach().clone() if torch.is_tensor(arg) else arg
 
 
+def copies(args):
+    return {name: copy(arg) for name, arg in args.items()}
+
+
 def record(name, device, monkeypatch):
     """The (entry point, arguments) that a sample's forward and backward reach."""
     calls = []
 
     def recorder(entry):
-        def call(*args):
-            if any(map(torch.is_tensor, args)):
-                calls.append((entry, [copy(arg) for arg in args]))
-            return entry(*args)
+        def call(*groups, **keywords):
+            if keywords:
+                named = {k: v for group in groups for k, v in group._asdict().items()} | keywords
+                calls.append((entry, copies(named)))
+            return entry(*groups, **keywords)
 
         return call
 
@@ -90,13 +95,18 @@ def with_size_changed(arg, size, new):
 
 
 def spoiled_calls(args, device):
-    for i, arg in enumerate(args):
+    for name, arg in args.items():
         for how, value in spoiled_values(arg, device):
-            yield f"argument {i} {how}", [*map(copy, args[:i]), value, *map(copy, args[i + 1 :])]
+            yield f"{name} {how}", copies(args) | {name: value}
     # Sizes that change in every tensor at once pass the checks that only compare tensors.
-    for size in sorted({size for arg in args if torch.is_tensor(arg) for size in arg.shape}):
+    for size in sorted(
+        {size for arg in args.values() if torch.is_tensor(arg) for size in arg.shape}
+    ):
         for new in {0, 1, size + 1} - {size}:
-            yield f"sizes of {size} as {new}", [with_size_changed(copy(a), size, new) for a in args]
+            yield (
+                f"sizes of {size} as {new}",
+                {k: with_size_changed(copy(a), size, new) for k, a in args.items()},
+            )
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -108,12 +118,12 @@ def test_spoiled_calls_are_refused_or_harmless(device, name, monkeypatch):
         for how, spoiled in spoiled_calls(args, device):
             print(entry.__name__, how, flush=True)
             try:
-                entry(*spoiled)
+                entry(**spoiled)
             except REFUSALS:
                 refused += 1
             except RuntimeError as error:  # torch's allocator, asked for an absurd workspace
                 assert "allocate" in str(error), f"{entry.__name__}, {how}"
         assert refused > 0
-        entry(*map(copy, args))
+        entry(**copies(args))
     if device.type == "cuda":
         torch.cuda.synchronize()

@@ -1,6 +1,7 @@
 """What a training loop may do to any operation."""
 
 import gc
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,3 +99,11 @@ def test_compiles_to_cuda_graphs(name):
         batch = [x * (step + 1) / 4 for x in inputs]
         expected = evaluate(function, batch)
         torch.testing.assert_close(evaluate(compiled, batch), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_launches_are_logged(path, device, launches):
+    evaluate(*SAMPLES["cross entropy"](Make(device, torch.bfloat16)), backward=False)
+    names = launches()
+    assert names == [] if path == "cpu" else all(re.match(r"loss/\w+\.cu: \w", n) for n in names)
+    assert ("loss/" in names) == (path != "cpu")
+    assert launches() == []

@@ -46,16 +46,19 @@ static Status check_numbers(AttentionParams *p) {
   return OK;
 }
 
-static Status check_packing(const AttentionParams *p, const Call *call) {
+static Status check_packing(AttentionParams *p, const Call *call) {
   REQUIRE(given(&p->cu_q) == given(&p->cu_k),
           "cu_seqlens must be given for both the queries and the keys");
+  if (p->pool == 1) p->cu_cmp = p->cu_k;
+  REQUIRE(given(&p->cu_cmp) == given(&p->cu_q),
+          "pooled keys need cu_cmp exactly when cu_seqlens is given");
   if (!given(&p->cu_q)) return OK;
   if (given(&p->mask) || given(&p->pattern)) {
     return fail(NOT_BUILT, "cu_seqlens cannot be combined with a mask or a layout");
   }
   TRY(check_offsets(call, &p->cu_q, p->q.shape[0], p->q.shape[1]));
-  TRY(CHECK_SHAPE(&p->cu_k, "[N + 1]", p->cu_q.shape[0]));
-  TRY(check_offsets(call, &p->cu_k, p->k.shape[0], p->k.shape[1]));
+  TRY(CHECK_SHAPE(&p->cu_cmp, "[N + 1]", p->cu_q.shape[0]));
+  TRY(check_offsets(call, &p->cu_cmp, p->k.shape[0], p->k.shape[1]));
   return check_size("the number of sequences in cu_seqlens", sequence_count(&p->cu_q), 0,
                     MAX_LENGTH);
 }
@@ -66,10 +69,8 @@ static Status check_pooling(const AttentionParams *p, const Call *call) {
   if (p->pool == 1) return OK;
   REQUIRE(!given(&p->mask) && !given(&p->pattern) && !given(&p->slopes),
           "pooled keys cannot be combined with a mask, a layout or alibi_slopes");
-  REQUIRE(given(&p->cu_tokens) == given(&p->cu_q),
-          "pooled keys need cu_tokens exactly when cu_seqlens is given");
-  TRY(CHECK_SHAPE(&p->cu_tokens, "[N + 1]", p->cu_q.shape[0]));
-  return check_offsets(call, &p->cu_tokens, p->k.shape[0], p->tokens);
+  TRY(CHECK_SHAPE(&p->cu_k, "[N + 1]", p->cu_q.shape[0]));
+  return check_offsets(call, &p->cu_k, p->k.shape[0], p->tokens);
 }
 
 // Checks that `t` broadcasts to `sizes`, and gives it `ndim` dimensions. Those of size 1 get stride

@@ -23,7 +23,7 @@ typedef struct {
   // Contiguous bool [HQ or 1, ceil(TQ / block), ceil(TK / block)]. Not with cu_q.
   Tensor pattern;
   Tensor slopes;      // fp32 [sequences or 1, HQ]
-  Tensor cu_q, cu_k;  // both or neither
+  Tensor cu_q, cu_k;  // both or neither; in tokens
   Tensor seed;        // int64 [1], given exactly when dropout_p > 0
   int64_t block;
   int64_t left, right;  // keys on each side of the position; causal is right = 0
@@ -32,10 +32,10 @@ typedef struct {
   double dropout_p;
 
   // With pool > 1, each key stands for `pool` tokens, and a query sees the complete keys up to its
-  // position. `tokens`, or cu_tokens when packed, counts the keys' tokens. No other masking
+  // position. `tokens`, or cu_k when packed, counts the keys' tokens. No other masking
   // applies.
   int64_t pool, tokens;
-  Tensor cu_tokens;
+  Tensor cu_cmp;  // the offsets of the rows of k and v; without pooling the checks set it to cu_k
 
   Tensor o;    // [B, TQ, HQ, V], with contiguous rows
   Tensor lse;  // fp32 [B, TQ, HQ], natural log, any strides; forward may leave it out
@@ -72,8 +72,8 @@ HOST_DEVICE int64_t attention_sequences(const AttentionParams *p) {
 
 HOST_DEVICE Sequence attention_sequence(const AttentionParams *p, int64_t n) {
   const Span q = sequence_span(&p->cu_q, n, p->q.shape[1]);
-  const Span k = sequence_span(&p->cu_k, n, p->k.shape[1]);
-  const int64_t tokens = p->pool > 1 ? sequence_span(&p->cu_tokens, n, p->tokens).length : k.length;
+  const Span k = sequence_span(&p->cu_cmp, n, p->k.shape[1]);
+  const int64_t tokens = p->pool > 1 ? sequence_span(&p->cu_k, n, p->tokens).length : k.length;
   const Sequence s = {
       given(&p->cu_q) ? 0 : (int)n, (int)q.start, (int)q.length, (int)k.start, (int)k.length,
       (int)(tokens - q.length)};

@@ -13,7 +13,7 @@ int64_t query_items(const AttentionParams *p) {
 }
 
 int64_t key_items(const AttentionParams *p) {
-  return p->k.shape[2] * tiles_per_head(&p->k, &p->cu_k);
+  return p->k.shape[2] * tiles_per_head(&p->k, &p->cu_cmp);
 }
 
 // Only the range that belongs to `t` has a meaning.
@@ -36,7 +36,7 @@ Tile query_item(const AttentionParams *p, int64_t item) {
 }
 
 Tile key_item(const AttentionParams *p, int64_t item) {
-  Tile tile = find_item(p, &p->k, &p->cu_k, item);
+  Tile tile = find_item(p, &p->k, &p->cu_cmp, item);
   tile.head *= p->q.shape[2] / p->k.shape[2];
   return tile;
 }

@@ -11,7 +11,7 @@ Status plan_schedule(Problem *p, Pass pass, int rows, int columns, const Call *c
   const AttentionParams &a = p->a;
   const bool keys = pass == KEY_GRADIENT;
   const int64_t length = side_operand(*p, keys, 0)->shape[1];
-  const int64_t tiles = given(&a.cu_q) ? packed_tile_count(keys ? &a.cu_k : &a.cu_q, length, rows)
+  const int64_t tiles = given(&a.cu_q) ? packed_tile_count(keys ? &a.cu_cmp : &a.cu_q, length, rows)
                                        : ceil_div(length, rows);
   const int64_t heads = keys ? a.k.shape[2] * p->splits.value : a.q.shape[2],
                 lanes = a.q.shape[0] * heads;
@@ -55,7 +55,7 @@ static Status prepare_pass(Problem *p, Pass pass, const Call *call) {
     const Tensor *t = pass_output(*p, pass, output);
     p->output_vectors[output] = rows_are_vectors(t);
     if (adds_output(*p, pass)) continue;
-    TRY(fill_unpacked_rows(t, pass == KEY_GRADIENT ? &p->a.cu_k : &p->a.cu_q, 0, call));
+    TRY(fill_unpacked_rows(t, pass == KEY_GRADIENT ? &p->a.cu_cmp : &p->a.cu_q, 0, call));
   }
   return on_hopper(*p, call) && is_wide(*p, pass) ? ON_SM90(reserve_stash_sm90(p, pass, call)) : OK;
 }

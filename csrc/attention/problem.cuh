@@ -119,7 +119,7 @@ DEVICE bool find_tile(const Problem &p, int item, Tile *tile) {
            lane - batch * (int)order.heads.value,
            number * ROWS};
   if (RARELY(given(&p.a.cu_q))) {
-    const PackedTile found = packed_tile(KEYS_OWN ? &p.a.cu_k : &p.a.cu_q,
+    const PackedTile found = packed_tile(KEYS_OWN ? &p.a.cu_cmp : &p.a.cu_q,
                                          side_operand(p, KEYS_OWN, 0)->shape[1], ROWS, number);
     *tile = {attention_sequence(&p.a, found.sequence), (int)found.sequence, tile->head,
              (int)found.row};

@@ -4,13 +4,12 @@
 
 typedef AttentionParams P;
 
-#define INPUTS                                                                               \
-  FIELD(P, q), FIELD(P, k), FIELD(P, v), OPTIONAL(P, mask),                                  \
-      NAMED_FIELD(P, pattern, "layout", true), NAMED_FIELD(P, slopes, "alibi_slopes", true), \
-      NAMED_FIELD(P, cu_q, "cu_seqlens", true),                                              \
-      NAMED_FIELD(P, cu_k, "cu_seqlens of the keys", true), OPTIONAL(P, cu_tokens),          \
-      OPTIONAL(P, seed), FIELD(P, block), NAMED_FIELD(P, left, "window[0]", false),          \
-      NAMED_FIELD(P, right, "window[1]", false), FIELD(P, scale), FIELD(P, softcap),         \
+#define INPUTS                                                                                    \
+  FIELD(P, q), FIELD(P, k), FIELD(P, v), OPTIONAL(P, mask), LABELLED(P, pattern, "layout", true), \
+      LABELLED(P, slopes, "alibi_slopes", true), LABELLED(P, cu_q, "cu_seqlens", true),           \
+      LABELLED(P, cu_k, "cu_seqlens of the keys", true), OPTIONAL(P, cu_cmp), OPTIONAL(P, seed),  \
+      FIELD(P, block), LABELLED(P, left, "window[0]", false),                                     \
+      LABELLED(P, right, "window[1]", false), FIELD(P, scale), FIELD(P, softcap),                 \
       FIELD(P, dropout_p), FIELD(P, pool), FIELD(P, tokens)
 
 ENTRY_POINT(attention_fwd, P, INPUTS, FIELD(P, o), OPTIONAL(P, lse))

@@ -52,17 +52,17 @@ static DeviceName device_name(Device device) {
 }
 
 static Status read_tensor(Invocation *invocation, const Field *field, PyObject *arg, Tensor *out) {
-  out->name = field->name;
-  if (arg == Py_None && field->optional) return OK;
+  out->name = field->label;
+  if (field->optional && (!arg || arg == Py_None)) return OK;
   Device device;
-  TRY(borrow_tensor(arg, field->name, out, &device));
+  TRY(borrow_tensor(arg, field->label, out, &device));
   if (!invocation->first_tensor) {
     invocation->first_tensor = arg;
-    invocation->first_name = field->name;
+    invocation->first_name = field->label;
     invocation->device = device;
   }
   REQUIRE(device.type == invocation->device.type && device.id == invocation->device.id,
-          "%s must be on the device of %s (%s), got %s", field->name, invocation->first_name,
+          "%s must be on the device of %s (%s), got %s", field->label, invocation->first_name,
           device_name(invocation->device).text, device_name(device).text);
   return OK;
 }
@@ -76,31 +76,31 @@ static Status read_field(Invocation *invocation, const Field *field, PyObject *a
   const char *const needed[] = {
       [FIELD_INT] = "a 64-bit integer", [FIELD_FLOAT] = "a number", [FIELD_BOOL] = "a bool"};
   PyErr_Clear();
-  PyErr_Format(PyExc_TypeError, "%s must be %s, got %R", field->name, needed[field->kind], arg);
+  PyErr_Format(PyExc_TypeError, "%s must be %s, got %R", field->label, needed[field->kind], arg);
   return ALREADY_RAISED;
 }
 
-static Status run(Invocation *invocation, Operation operation, void *params) {
+static Status run(Invocation *invocation, const EntryPoint *entry, void *params) {
   invocation->thread = PyEval_SaveThread();
-  const Status status = operation(params, &invocation->call);
+  const Status status = entry->run(params, &invocation->call);
   PyEval_RestoreThread(invocation->thread);
   return status;
 }
 
-static Status run_on_cuda(Invocation *invocation, Operation operation, void *params) {
+static Status run_on_cuda(Invocation *invocation, const EntryPoint *entry, void *params) {
 #ifdef THINOPS_CUDA
   Call *call = &invocation->call;
   void *previous;
   TRY(cuda_enter(invocation->device.id, call, &previous));
-  if (call->path > settings.highest_path) call->path = settings.highest_path;
+  if (settings.highest_path == PATH_SM80) call->path = PATH_SM80, call->features = 0;
   if (settings.most_multiprocessors > 0)
     call->multiprocessors = (int)min64(call->multiprocessors, settings.most_multiprocessors);
   Status status = settings.emulate ? OK : current_stream(invocation->device, &call->stream);
-  if (status == OK) status = run(invocation, operation, params);
+  if (status == OK) status = run(invocation, entry, params);
   cuda_leave(previous);
   return status;
 #else
-  (void)operation, (void)params;
+  (void)entry, (void)params;
   return fail(RUNTIME_FAILURE,
               "%s is a CUDA tensor, but thinops was built without nvcc. Install the CUDA toolkit, "
               "put nvcc on PATH or set CUDA_HOME, and reinstall thinops with "
@@ -109,19 +109,18 @@ static Status run_on_cuda(Invocation *invocation, Operation operation, void *par
 #endif
 }
 
-PyObject *invoke(Operation operation, void *params, const Field *fields, int field_count,
-                 PyObject *const *args, Py_ssize_t arg_count) {
-  if (arg_count != field_count) {
-    return PyErr_Format(PyExc_TypeError, "expected %d arguments, got %zd", field_count, arg_count);
-  }
+PyObject *invoke(const EntryPoint *entry, void *params, PyObject *const *args, Py_ssize_t groups,
+                 PyObject *keywords) {
   Invocation invocation = {.call = {.check_values = settings.check_values, .allocate = allocate}};
-  Status status = OK;
-  for (int i = 0; i < field_count && status == OK; i++) {
-    status = read_field(&invocation, &fields[i], args[i], (char *)params + fields[i].offset);
+  PyObject *values[MAX_FIELDS] = {0};
+  Status status = match_arguments(entry, args, groups, keywords, values);
+  for (int i = 0; i < entry->field_count && status == OK; i++) {
+    const Field *field = &entry->fields[i];
+    status = read_field(&invocation, field, values[i], (char *)params + field->offset);
   }
   if (status == OK) {
     const bool on_cuda = invocation.device.type == DLPACK_CUDA || settings.emulate;
-    status = (on_cuda ? run_on_cuda : run)(&invocation, operation, params);
+    status = (on_cuda ? run_on_cuda : run)(&invocation, entry, params);
   }
   Py_XDECREF(invocation.scratch);
   return status == OK ? Py_NewRef(Py_None) : raise_status(status);

@@ -9,11 +9,11 @@
       NAMED_FIELD(SelectParams, branches[2].gate, "g_swa", true),         \
       NAMED_FIELD(SelectParams, branches[1].o, "o_cmp", true),            \
       NAMED_FIELD(SelectParams, branches[2].o, "o_swa", true),            \
-      NAMED_FIELD(SelectParams, indices, "block_indices", false),         \
-      NAMED_FIELD(SelectParams, counts, "block_counts", true),            \
-      NAMED_FIELD(SelectParams, cu_q, "cu_seqlens", true),                \
-      NAMED_FIELD(SelectParams, cu_k, "the keys' cu_seqlens", true),      \
-      NAMED_FIELD(SelectParams, block, "block_size", false), FIELD(SelectParams, scale)
+      LABELLED(SelectParams, indices, "block_indices", false),            \
+      LABELLED(SelectParams, counts, "block_counts", true),               \
+      LABELLED(SelectParams, cu_q, "cu_seqlens", true),                   \
+      LABELLED(SelectParams, cu_k, "the keys' cu_seqlens", true),         \
+      LABELLED(SelectParams, block, "block_size", false), FIELD(SelectParams, scale)
 
 ENTRY_POINT(nsa_select_fwd, SelectParams, SELECT_INPUTS, FIELD(SelectParams, out),
             NAMED_FIELD(SelectParams, branches[0].o, "o_slc", true), FIELD(SelectParams, lse))
@@ -30,20 +30,20 @@ ENTRY_POINT(nsa_select_bwd, SelectParams, SELECT_INPUTS,
             NAMED_FIELD(SelectParams, branches[2].d_o, "do_swa", true),
             NAMED_FIELD(SelectParams, branches[2].delta, "delta_swa", true))
 
-ENTRY_POINT(nsa_pool_offsets, OffsetParams,
-            NAMED_FIELD(OffsetParams, cu_tokens, "cu_seqlens", false), FIELD(OffsetParams, tokens),
-            NAMED_FIELD(OffsetParams, block, "block_size", false), FIELD(OffsetParams, cu_out))
+ENTRY_POINT(nsa_pool_offsets, OffsetParams, LABELLED(OffsetParams, cu_k, "cu_seqlens", false),
+            FIELD(OffsetParams, tokens), LABELLED(OffsetParams, block, "block_size", false),
+            FIELD(OffsetParams, cu_cmp))
 
-ENTRY_POINT(nsa_pool, PoolParams, NAMED_FIELD(PoolParams, tokens, "x", false),
-            FIELD(PoolParams, pooled), NAMED_FIELD(PoolParams, cu_tokens, "cu_seqlens", true),
-            NAMED_FIELD(PoolParams, cu_out, "the pooled offsets", true),
-            NAMED_FIELD(PoolParams, block, "block_size", false), FIELD(PoolParams, backward))
+ENTRY_POINT(nsa_pool, PoolParams, LABELLED(PoolParams, tokens, "x", false),
+            FIELD(PoolParams, pooled), LABELLED(PoolParams, cu_k, "cu_seqlens", true),
+            LABELLED(PoolParams, cu_cmp, "the pooled offsets", true),
+            LABELLED(PoolParams, block, "block_size", false), FIELD(PoolParams, backward))
 
 ENTRY_POINT(nsa_topk, TopkParams, FIELD(TopkParams, q), FIELD(TopkParams, k),
-            FIELD(TopkParams, lse), NAMED_FIELD(TopkParams, cu_q, "cu_seqlens", true),
-            NAMED_FIELD(TopkParams, cu_tokens, "the keys' cu_seqlens", true),
-            NAMED_FIELD(TopkParams, cu_k, "the pooled offsets", true), FIELD(TopkParams, tokens),
-            NAMED_FIELD(TopkParams, block, "block_size", false), FIELD(TopkParams, scale),
+            FIELD(TopkParams, lse), LABELLED(TopkParams, cu_q, "cu_seqlens", true),
+            LABELLED(TopkParams, cu_k, "the keys' cu_seqlens", true),
+            LABELLED(TopkParams, cu_cmp, "the pooled offsets", true), FIELD(TopkParams, tokens),
+            LABELLED(TopkParams, block, "block_size", false), FIELD(TopkParams, scale),
             FIELD(TopkParams, indices))
 
 PyMethodDef nsa_methods[] = {METHOD(nsa_select_fwd),   METHOD(nsa_select_bwd),

@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "core/launch_log.h"
 #include "core/specialists.h"
 #include "cuda/device.h"
 
@@ -62,6 +63,28 @@ static PyObject *specialist_uses(PyObject *module, PyObject *args) {
   return status == OK ? PyLong_FromLongLong(uses) : raise_status(status);
 }
 
+// log_launches(on: bool), which also empties the log
+static PyObject *log_launches(PyObject *module, PyObject *on) {
+  (void)module;
+  reset_launch_log(on == Py_True);
+  Py_RETURN_NONE;
+}
+
+// logged_launches() -> [(file, signature), ...]
+static PyObject *logged_launches(PyObject *module, PyObject *unused) {
+  (void)module, (void)unused;
+  const Launch *launches;
+  int64_t count;
+  const Status status = read_launch_log(&launches, &count);
+  if (status != OK) return raise_status(status);
+  PyObject *list = PyList_New(count);
+  for (int64_t i = 0; list && i < count; i++) {
+    PyObject *item = Py_BuildValue("ss", launches[i].file, launches[i].signature);
+    if (!item || PyList_SetItem(list, i, item) != 0) Py_CLEAR(list);
+  }
+  return list;
+}
+
 // build_info() -> (architectures, CUDA toolkit version), both empty without CUDA
 static PyObject *build_info(PyObject *module, PyObject *unused) {
   (void)module, (void)unused;
@@ -84,6 +107,8 @@ PyMethodDef settings_methods[] = {
     {"limit_multiprocessors", limit_multiprocessors, METH_VARARGS, NULL},
     {"force_specialist", force_specialist, METH_VARARGS, NULL},
     {"specialist_uses", specialist_uses, METH_VARARGS, NULL},
+    {"log_launches", log_launches, METH_O, NULL},
+    {"logged_launches", logged_launches, METH_NOARGS, NULL},
     {"build_info", build_info, METH_NOARGS, NULL},
     {"cuda_path", cuda_path, METH_VARARGS, NULL},
     {0}};

@@ -8,15 +8,29 @@ BEGIN_C
 
 typedef enum { PATH_CPU, PATH_SM80, PATH_SM90 } Path;
 
+// What a GPU offers beyond compute capability 8.0, where this build has kernels that use it.
+typedef enum {
+  FEATURE_TMA = 1,
+  FEATURE_WGMMA = 2,
+  FEATURE_CLUSTERS = 4,
+  FEATURE_DEPENDENT_LAUNCH = 8,
+} Feature;
+
 typedef struct Call {
   Path path;
   bool check_values;  // THINOPS_CHECK=1: inspect index tensors on CUDA too
-  int device;         // this and the next three are set on CUDA only
+  int device;         // this and the next four are set on CUDA only
+  unsigned features;  // of Feature; none under THINOPS_PATH=sm80
   int multiprocessors;
   int shared_bytes;  // the most shared memory that a block may have
   void *stream;
   Status (*allocate)(const struct Call *call, int64_t bytes, void **data);
 } Call;
+
+// Whether the call has all of `features`, as in has_feature(call, FEATURE_TMA | FEATURE_WGMMA).
+static inline bool has_feature(const Call *call, unsigned features) {
+  return (call->features & features) == features;
+}
 
 // Uninitialised memory from torch's allocator on the call's device, aligned to 64 bytes at least.
 // It lasts until the call returns, and for work queued on the call's stream by then.

@@ -54,8 +54,12 @@ Status cuda_describe(int device, Call *call) {
                 d->minor);
   }
   call->path = PATH_SM80;
+  call->features = 0;
 #ifdef THINOPS_SM90
-  if (d->major == 9 && d->minor == 0) call->path = PATH_SM90;
+  if (d->major == 9 && d->minor == 0) {
+    call->path = PATH_SM90;
+    call->features = FEATURE_TMA | FEATURE_WGMMA | FEATURE_CLUSTERS | FEATURE_DEPENDENT_LAUNCH;
+  }
 #endif
   call->device = device;
   call->multiprocessors = d->multiprocessors;

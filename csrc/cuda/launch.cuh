@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include "core/launch_log.h"
 #include "cuda/device.h"
 #include "cuda/grid.h"
 
@@ -34,10 +35,11 @@ static Status launch(const Call *call, Grid grid, const Params &params) {
     options[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     options[config.numAttrs++].val.clusterDim = {(unsigned)grid.cluster, 1, 1};
   }
-  if (grid.overlap && call->path == PATH_SM90) {
+  if (grid.overlap && has_feature(call, FEATURE_DEPENDENT_LAUNCH)) {
     options[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     options[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
+  LOG_LAUNCH();
   void *arguments[] = {(void *)&params};
   return cuda_status(cudaLaunchKernelExC(&config, (const void *)kernel, arguments));
 }

@@ -139,17 +139,17 @@ static Status check_pool_size(int64_t block) {
 Status nsa_pool_offsets(OffsetParams *p, const Call *call) {
   TRY(check_pool_size(p->block));
   TRY(check_tokens(p->tokens));
-  TRY(check_offsets(call, &p->cu_tokens, 1, p->tokens));
-  TRY(check_dtype(&p->cu_out, DTYPE_BIT(I32)));
-  TRY(CHECK_SHAPE(&p->cu_out, "[N + 1]", p->cu_tokens.shape[0]));
-  TRY(check_contiguous(&p->cu_out));
+  TRY(check_offsets(call, &p->cu_k, 1, p->tokens));
+  TRY(check_dtype(&p->cu_cmp, DTYPE_BIT(I32)));
+  TRY(CHECK_SHAPE(&p->cu_cmp, "[N + 1]", p->cu_k.shape[0]));
+  TRY(check_contiguous(&p->cu_cmp));
   return call->path == PATH_CPU ? pool_offsets_cpu(p) : ON_CUDA(pool_offsets_cuda(p, call));
 }
 
 static int64_t pooled_rows(const PoolParams *p) {
   const int64_t tokens = p->tokens.shape[1];
-  if (!given(&p->cu_tokens)) return ceil_div(tokens, p->block);
-  return tokens / p->block + sequence_count(&p->cu_tokens);
+  if (!given(&p->cu_k)) return ceil_div(tokens, p->block);
+  return tokens / p->block + sequence_count(&p->cu_k);
 }
 
 Status nsa_pool(PoolParams *p, const Call *call) {
@@ -157,14 +157,14 @@ Status nsa_pool(PoolParams *p, const Call *call) {
   TRY(check_pool_size(p->block));
   TRY(CHECK_SHAPE(x, "[B, T, H, D]", ANY_SIZE, ANY_SIZE, ANY_SIZE, ANY_SIZE));
   TRY(check_token_count(x));
-  TRY(check_offsets(call, &p->cu_tokens, x->shape[0], x->shape[1]));
+  TRY(check_offsets(call, &p->cu_k, x->shape[0], x->shape[1]));
   TRY(check_dtype(x, FLOAT_DTYPES));
   TRY(check_same_dtype(&p->pooled, x));
   TRY(CHECK_SHAPE(&p->pooled, "[B, blocks, H, D]", x->shape[0], pooled_rows(p), x->shape[2],
                   x->shape[3]));
   TRY(check_contiguous(p->backward ? x : &p->pooled));
-  TRY(check_offsets(call, &p->cu_out, x->shape[0], pooled_rows(p)));
-  TRY(check_same_sequences(&p->cu_tokens, &p->cu_out));
+  TRY(check_offsets(call, &p->cu_cmp, x->shape[0], pooled_rows(p)));
+  TRY(check_same_sequences(&p->cu_k, &p->cu_cmp));
   if (element_count(p->backward ? x : &p->pooled) == 0) return OK;
   return call->path == PATH_CPU ? pool_cpu(p) : ON_CUDA(pool_cuda(p, call));
 }
@@ -177,10 +177,10 @@ Status nsa_topk(TopkParams *p, const Call *call) {
   TRY(check_scale(p->scale));
   TRY(check_per_head(&p->lse, q, DTYPE_BIT(F32)));
   TRY(check_offsets(call, &p->cu_q, q->shape[0], q->shape[1]));
-  TRY(check_offsets(call, &p->cu_tokens, k->shape[0], p->tokens));
-  TRY(check_offsets(call, &p->cu_k, k->shape[0], k->shape[1]));
-  TRY(check_same_sequences(&p->cu_q, &p->cu_tokens));
+  TRY(check_offsets(call, &p->cu_k, k->shape[0], p->tokens));
+  TRY(check_offsets(call, &p->cu_cmp, k->shape[0], k->shape[1]));
   TRY(check_same_sequences(&p->cu_q, &p->cu_k));
+  TRY(check_same_sequences(&p->cu_q, &p->cu_cmp));
   TRY(check_dtype(&p->indices, DTYPE_BIT(I32)));
   TRY(CHECK_SHAPE(&p->indices, "[B, TQ, H, S]", q->shape[0], q->shape[1], k->shape[2], ANY_SIZE));
   TRY(check_contiguous(&p->indices));

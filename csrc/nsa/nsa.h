@@ -45,17 +45,17 @@ typedef struct {
 
 // The offsets of packed sequences after pooling: running sums of ceil(length / block).
 typedef struct {
-  Tensor cu_tokens;  // [N + 1]
-  Tensor cu_out;     // contiguous int32 [N + 1]
+  Tensor cu_k;    // [N + 1]
+  Tensor cu_cmp;  // contiguous int32 [N + 1]
   int64_t tokens, block;
 } OffsetParams;
 
 // Row c of a sequence's part of `pooled` is the mean of its tokens [c * block, (c + 1) * block).
 // Packed parts follow one another, and the rows after the last are zero.
 typedef struct {
-  Tensor tokens;             // [B, T, H, D]
-  Tensor pooled;             // [B, ceil(T / block), H, D], or [1, T / block + N, H, D] when packed
-  Tensor cu_tokens, cu_out;  // both or neither; cu_out is what nsa_pool_offsets writes
+  Tensor tokens;        // [B, T, H, D]
+  Tensor pooled;        // [B, ceil(T / block), H, D], or [1, T / block + N, H, D] when packed
+  Tensor cu_k, cu_cmp;  // both or neither; cu_cmp is what nsa_pool_offsets writes
   int64_t block;
   bool backward;  // writes the gradient of `tokens`, given that of `pooled`
 } PoolParams;
@@ -64,9 +64,9 @@ typedef struct {
 // order; the others follow by falling score, the sum over the group of exp(scale * q.k - lse).
 // Ties go to the lower block, and spare slots hold -1.
 typedef struct {
-  Tensor q, k;                   // [B, TQ, HQ, K], and pooled keys [B, rows, H, K]
-  Tensor lse;                    // fp32 [B, TQ, HQ], of the compression branch
-  Tensor cu_q, cu_k, cu_tokens;  // all or none; cu_k counts pooled rows
+  Tensor q, k;                // [B, TQ, HQ, K], and pooled keys [B, rows, H, K]
+  Tensor lse;                 // fp32 [B, TQ, HQ], of the compression branch
+  Tensor cu_q, cu_k, cu_cmp;  // all or none; cu_cmp counts pooled rows
   int64_t tokens, block;
   double scale;
   Tensor indices;  // contiguous int32 [B, TQ, H, S]
@@ -164,13 +164,13 @@ HOST_DEVICE KeyTile key_tile(const SelectParams *p, int64_t tile, int64_t number
 // The tokens that pooled row `row` stands for; none in the unused tail.
 HOST_DEVICE Span pooled_span(const PoolParams *p, int64_t row) {
   int64_t n = 0;
-  if (given(&p->cu_out)) {
+  if (given(&p->cu_cmp)) {
     const Span none = {0, 0};
-    n = sequence_of_row(&p->cu_out, row, p->pooled.shape[1]);
-    if (n == sequence_count(&p->cu_out)) return none;
-    row = max64(row - sequence_start(&p->cu_out, n, p->pooled.shape[1]), 0);
+    n = sequence_of_row(&p->cu_cmp, row, p->pooled.shape[1]);
+    if (n == sequence_count(&p->cu_cmp)) return none;
+    row = max64(row - sequence_start(&p->cu_cmp, n, p->pooled.shape[1]), 0);
   }
-  const Span all = sequence_span(&p->cu_tokens, n, p->tokens.shape[1]);
+  const Span all = sequence_span(&p->cu_k, n, p->tokens.shape[1]);
   const Span span = {all.start + row * p->block, clamp64(all.length - row * p->block, 0, p->block)};
   return span;
 }
@@ -184,10 +184,10 @@ typedef struct {
 } Candidates;
 
 HOST_DEVICE Candidates candidates_of(const TopkParams *p, int64_t row) {
-  const Place place = place_of(&p->cu_q, &p->cu_tokens, row, p->q.shape[1], p->tokens);
+  const Place place = place_of(&p->cu_q, &p->cu_k, row, p->q.shape[1], p->tokens);
   Candidates c = {0, 0, 0, 0, 0};
   if (place.position < 0) return c;
-  const Span keys = sequence_span(&p->cu_k, place.sequence, p->k.shape[1]);
+  const Span keys = sequence_span(&p->cu_cmp, place.sequence, p->k.shape[1]);
   c.own = place.position / (int)p->block;
   c.forced = c.own < 2 ? c.own + 1 : 3;
   c.scored = (int)max64(min64(c.own - 2, keys.length - 1), 0);

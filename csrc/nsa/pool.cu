@@ -8,13 +8,13 @@ constexpr int THREADS = 256, RUNS_PER_WARP = 8, SHARERS = 32 / RUNS_PER_WARP;
 static __global__ void __launch_bounds__(THREADS)
     sum_offsets(const __grid_constant__ OffsetParams p) {
   __shared__ int64_t sums[THREADS / 32];
-  const int64_t count = sequence_count(&p.cu_tokens);
+  const int64_t count = sequence_count(&p.cu_k);
   int64_t before = 0, total;
   for (int64_t first = 0; first <= count; first += THREADS, before += total) {
     const int64_t n = first + threadIdx.x;
-    const int64_t length = n < count ? sequence_span(&p.cu_tokens, n, p.tokens).length : 0;
+    const int64_t length = n < count ? sequence_span(&p.cu_k, n, p.tokens).length : 0;
     const int64_t offset = before + block_exclusive_sum(ceil_div(length, p.block), sums, &total);
-    if (n <= count) ((int *)p.cu_out.data)[n] = (int)min64(offset, INT32_MAX);
+    if (n <= count) ((int *)p.cu_cmp.data)[n] = (int)min64(offset, INT32_MAX);
     __syncthreads();
   }
 }
@@ -76,7 +76,7 @@ static __global__ void __launch_bounds__(THREADS)
 Status pool_cuda(const PoolParams *p, const Call *call) {
   const Tensor &x = p->tokens;
   const int size = dtype_size(x.dtype);
-  if (p->backward && given(&p->cu_tokens))  // for the rows past the last offset
+  if (p->backward && given(&p->cu_k))  // for the rows past the last offset
     TRY(cuda_zero(call, x.data, element_count(&x) * size));
   Pooling params = {*p, ceil_div(x.shape[3] * size, 16)};
   params.runs = x.shape[0] * p->pooled.shape[1] * x.shape[2] * params.runs_per_head;

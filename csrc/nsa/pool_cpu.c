@@ -4,11 +4,10 @@
 #include "nsa/nsa.h"
 
 Status pool_offsets_cpu(const OffsetParams *p) {
-  int32_t *out = p->cu_out.data;
+  int32_t *out = p->cu_cmp.data;
   out[0] = 0;
-  for (int64_t n = 0; n < sequence_count(&p->cu_tokens); n++)
-    out[n + 1] =
-        out[n] + (int)ceil_div(sequence_span(&p->cu_tokens, n, p->tokens).length, p->block);
+  for (int64_t n = 0; n < sequence_count(&p->cu_k); n++)
+    out[n + 1] = out[n] + (int)ceil_div(sequence_span(&p->cu_k, n, p->tokens).length, p->block);
   return OK;
 }
 
@@ -36,7 +35,7 @@ static void pool_range(const void *context, int64_t begin, int64_t end, float *b
 
 Status pool_cpu(const PoolParams *p) {
   const Tensor *x = &p->tokens;
-  if (p->backward && given(&p->cu_tokens))  // for the rows past the last offset
+  if (p->backward && given(&p->cu_k))  // for the rows past the last offset
     memset(x->data, 0, (size_t)(element_count(x) * dtype_size(x->dtype)));
   return parallel_for(x->shape[0] * p->pooled.shape[1] * x->shape[2], p->block * x->shape[3],
                       2 * x->shape[3], pool_range, p);

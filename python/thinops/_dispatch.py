@@ -1,11 +1,11 @@
-"""The one place that knows autograd, autocast and torch.library.
+"""Connects the launchers to autograd, autocast and torch.library.
 
 A call to an `Op` takes the cheapest route that is right: the registered op when something traces or
 intercepts it, an autograd.Function when a gradient is needed, and otherwise its launcher directly.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
@@ -23,6 +23,15 @@ _in_jit_trace = getattr(torch._C, "_is_tracing", lambda: True)
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _SCALARS = frozenset({type(None), bool, int, float, str})
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    int: "SymInt",
+    float: "float",
+    bool: "bool",
+    str: "str",
+    str | None: "str?",
+}
 
 
 class Op:
@@ -30,12 +39,21 @@ class Op:
 
     `run(*args)` allocates the outputs and launches; `fake(*args)` only allocates them, with the
     same strides. Arguments are positional. A `Tensor(a!)` in the schema has its version bumped.
+
+    `group` is a NamedTuple whose fields stand for `{group}` in the schema. Callers pass those one
+    by one, and `run` and `fake` get them as one tuple, which an entry point takes as it is.
     """
 
-    def __init__(self, schema: str, *, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
-        self.name = _library.define(schema)
+    def __init__(
+        self, schema: str, *, run: Callable[..., Any], fake: Callable[..., Any], group: Any = None
+    ) -> None:
+        self.name = _library.define(schema.format(group=group and _schema_of(group)))
         self.registered = getattr(torch.ops.thinops, self.name).default
-        written = [i for i, a in enumerate(self.registered._schema.arguments) if a.is_write]
+        arguments = self.registered._schema.arguments
+        if group is not None:
+            start = [a.name for a in arguments].index(group._fields[0])
+            run, fake = _grouping(run, group, start), _grouping(fake, group, start)
+        written = [i for i, a in enumerate(arguments) if a.is_write]
         self._run = _bumping_versions(run, written) if written else run
         self._with_autograd: Callable[..., Any] = self._run
         _library.impl(self.name, self._run, "CompositeExplicitAutograd")
@@ -101,6 +119,22 @@ class Op:
                 raise
         with torch.no_grad():  # torch's dispatcher resolves lazy negation
             return self.registered(*args)
+
+
+def _schema_of(group: Any) -> str:
+    return ", ".join(f"{_SCHEMA_TYPES[t]} {name}" for name, t in get_type_hints(group).items())
+
+
+def _grouping(function: Callable[..., Any], group: Any, start: int) -> Callable[..., Any]:
+    end, new = start + len(group._fields), tuple.__new__
+    if start == 0:
+        return lambda *args: function(new(group, args[:end]), *args[end:])
+    return lambda *args: function(*args[:start], new(group, args[start:end]), *args[end:])
+
+
+def tensor_count(group: Any) -> int:
+    """How many fields of a NamedTuple are tensors. Those that are saved for backward come first."""
+    return sum(_SCHEMA_TYPES[t].startswith("Tensor") for t in get_type_hints(group).values())
 
 
 def _refuse_tangents(args: tuple[Any, ...]) -> None:

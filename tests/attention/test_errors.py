@@ -141,10 +141,10 @@ def test_bad_pooling(device):
         pooled_attention(*inputs, 0, 8)
     with pytest.raises(ValueError, match="tokens must be from 0"):
         pooled_attention(*inputs, 2, -1)
-    with pytest.raises(ValueError, match="need cu_tokens"):
+    with pytest.raises(ValueError, match="need cu_cmp"):
         pooled_attention(*inputs, 2, 16, cu_seqlens=cu)
-    with pytest.raises(ValueError, match="cu_tokens must have shape"):
-        pooled_attention(*inputs, 2, 16, cu_seqlens=cu, cu_tokens=cu[:1])
+    with pytest.raises(ValueError, match="cu_cmp must have shape"):
+        pooled_attention(*inputs, 2, 16, cu_seqlens=cu, cu_cmp=cu[:1])
 
 
 @pytest.mark.parametrize(
@@ -174,12 +174,9 @@ def test_the_binding_checks_what_python_passes(changes, message):
     x = zeros(1, 8, 2, 16)
     call = {
         **dict.fromkeys(["q", "k", "v"], x),
-        **dict.fromkeys(["mask", "pattern", "slopes", "cu_q", "cu_k", "cu_tokens", "seed"]),
         **{"block": 0, "left": -1, "right": -1, "scale": 1, "softcap": 0, "dropout_p": 0},
         **{"pool": 1, "tokens": 0, "o": x, "lse": torch.zeros(1, 8, 2), "dout": x},
-        **{"dlse": None, "deterministic": False},
-        **dict.fromkeys(["dq", "dk", "dv", "dmask", "delta"]),
-        "accumulate": False,
+        **{"deterministic": False, "accumulate": False},
     }
     with pytest.raises((TypeError, ValueError), match=message):
-        C.attention_bwd(*(call | changes).values())
+        C.attention_bwd(**call | changes)

@@ -97,10 +97,10 @@ def test_pooled_keys(device, size, tq, tokens, pool):
 def test_packed_pooled_keys(device, dtype, deterministic):
     pool, token_lengths = 4, [333, 9, 150, 3, 600, 0, 70]
     tokens = sum(token_lengths)
-    pair = offsets(LENGTHS, device), offsets([-(-n // pool) for n in token_lengths], device)
+    pair = offsets(LENGTHS, device), offsets(token_lengths, device)
     inputs = qkv(device, dtype, sum(LENGTHS) + 3, tokens // pool + len(LENGTHS), size=32)
-    cu_tokens = offsets(token_lengths, device)
-    check_pooled(*inputs, pool, tokens, cu_seqlens=pair, cu_tokens=cu_tokens, scale=0.3)
+    cu_cmp = offsets([-(-n // pool) for n in token_lengths], device)
+    check_pooled(*inputs, pool, tokens, cu_seqlens=pair, cu_cmp=cu_cmp, scale=0.3)
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ def tiled(monkeypatch):
     plan = _matmul._plan
 
     def without_numbers(pattern, block, transposed=False):
-        return (*plan(pattern, block, transposed)[:-1], None)
+        return plan(pattern, block, transposed)._replace(numbers=None)
 
     monkeypatch.setattr(_matmul, "_plan", without_numbers)
     monkeypatch.setattr(

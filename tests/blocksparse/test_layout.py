@@ -169,14 +169,18 @@ def test_damaged_tables_do_not_reach_outside_the_output(device, mode, density, s
         wild = torch.tensor([-(2**31), -1, 3, 1000, 2**31 - 1], dtype=torch.int32, device=device)
         return table.where(torch.rand(table.shape, device=device) < 0.7, wild[table % 5])
 
-    plan = [damage(x) if torch.is_tensor(x) else x for x in plans.on(device, planner)]
+    plan = plans.on(device, planner)
+    plan = plan._make(damage(x) if torch.is_tensor(x) else x for x in plan)
     a, b = operands(pattern, 16, mode if mode in MODES else "dsd", PLAIN, 1, 16, device, torch.half)
     shape = a.shape if mode == "softmax" else blocksparse.matmul(pattern, 16, mode)(a, b).shape
     buffer = a.new_full((3, *shape), 7)
     if mode == "softmax":
-        C.blocksparse_softmax_fwd(a, None, buffer[1], 1.0, True, *plans.sizes, *plan)
+        C.blocksparse_softmax_fwd(plans.sizes, plan, a=a, y=buffer[1], scale=1.0, causal=True)
     else:
-        C.blocksparse_matmul(a, b, buffer[1], MODES.index(mode), *PLAIN, False, *plans.sizes, *plan)
+        flags = dict.fromkeys(["trans_a", "trans_b", "trans_c", "allow_tf32"], False)
+        C.blocksparse_matmul(
+            plans.sizes, plan, a=a, b=b, out=buffer[1], mode=MODES.index(mode), **flags
+        )
     assert (buffer[::2] == 7).all()
     assert (buffer[1] != 7).any()
 

@@ -94,8 +94,10 @@ def test_unchecked_offsets_stay_within_the_tensors(path, device, width, offsets)
     x = torch.full((1, 60, 8), torch.nan, device=device)[:, 20:40].fill_(1)
     y, dx = outputs = Z(2, 1, 60, 8, device=device)
     state, weight = Z(3, 8, width, device=device), Z(8, width, device=device) + 1
-    inputs = x, weight, None, state, ints(*offsets).to(device), None, width, True
-    C.conv_forward(*inputs, x, y[:, 20:40], state.clone())
-    C.conv_backward(*inputs, x, state, dx[:, 20:40], weight.clone(), None, state.clone(), None)
+    inputs = {"x": x, "weight": weight, "initial_state": state, "state_length": width, "silu": True}
+    inputs["cu_seqlens"] = ints(*offsets).to(device)
+    C.conv_forward(**inputs, residual=x, y=y[:, 20:40], final_state=state.clone())
+    gradients = {"dx": dx[:, 20:40], "dweight": weight.clone(), "dinitial": state.clone()}
+    C.conv_backward(**inputs, dy=x, dfinal=state, **gradients)
     assert outputs.isfinite().all()
     assert not outputs[:, :, :20].any() and not outputs[:, :, 40:].any()

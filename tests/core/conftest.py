@@ -5,7 +5,7 @@ import pytest
 
 from tools import extension, toolchain
 
-BINDING = ["csrc/binding/invoke.c", "csrc/binding/settings.c", "csrc/binding/tensor.c"]
+BINDING = [f"csrc/binding/{name}.c" for name in ("arguments", "invoke", "settings", "tensor")]
 
 
 @pytest.fixture(scope="session")
@@ -20,8 +20,8 @@ def probe(tmp_path_factory):
 
 @pytest.fixture
 def map_into(probe):
-    def call(x, y, *, offsets=None, scratch_bytes=0, scale=1.0, exponentiate=False):
-        probe.map(x, y, offsets, scratch_bytes, scale, exponentiate)
+    def call(x, y, **options):
+        probe.map(x=x, y=y, **{"scratch_bytes": 0, "scale": 1.0, "exponentiate": False} | options)
         return y
 
     return call

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -119,9 +120,31 @@ def test_output_that_overlaps_itself(map_into):
         map_into(torch.ones(2, 3), torch.ones(1, 3).expand(2, 3))
 
 
-def test_argument_count(probe):
-    with pytest.raises(TypeError, match="expected 6 arguments, got 1"):
-        probe.map(None)
+Options = namedtuple("Options", "exponentiate scale scratch_bytes")
+
+
+def test_arguments_go_by_name_in_any_order(probe):
+    x, y = torch.ones(2, 3), torch.zeros(2, 3)
+    probe.map(Options(False, 2, 0), y=y, x=x)
+    assert y.eq(2).all()
+    not_interned = "".join(["sca", "le"])
+    probe.map(**{not_interned: 3}, exponentiate=False, scratch_bytes=0, offsets=None, x=x, y=y)
+    assert y.eq(3).all()
+
+
+@pytest.mark.parametrize(
+    ("groups", "keywords", "message"),
+    [
+        ([], {}, "map needs the argument 'scratch_bytes'"),
+        ([Options(False, 2, 0)], {"z": 1}, "map got the unknown argument 'z'"),
+        ([Options(False, 2, 0)], {"scale": 1}, "map got two values for 'scale'"),
+        ([(False, 2, 0)], {}, "map takes keywords and named tuples only"),
+        ([None], {}, "map takes keywords and named tuples only"),
+    ],
+)
+def test_wrong_names(probe, groups, keywords, message):
+    with pytest.raises(TypeError, match=message):
+        probe.map(*groups, x=torch.ones(2, 3), y=torch.ones(2, 3), **keywords)
 
 
 def test_unknown_path():

@@ -22,7 +22,7 @@ def exp(probe):
 
     def run(x, scale):
         y = allocate(x, scale)
-        probe.map(x, y, None, 0, scale, True)
+        probe.map(x=x, y=y, scratch_bytes=0, scale=scale, exponentiate=True)
         return y
 
     op = Op("test_exp(Tensor x, float scale) -> Tensor", run=run, fake=allocate)
@@ -38,7 +38,7 @@ def exp(probe):
 @pytest.fixture(scope="module")
 def double_in_place(probe):
     def run(x):
-        probe.map(x, x, None, 0, 2.0, False)
+        probe.map(x=x, y=x, scratch_bytes=0, scale=2.0, exponentiate=False)
 
     return Op("test_double(Tensor(a!) x) -> ()", run=run, fake=lambda x: None)
 

@@ -135,6 +135,9 @@ def test_binding_checks_its_buffers(name, value):
         "factors": torch.ones(2),
         "column_sums": torch.zeros(10),
     } | {name: value}
-    options = (torch.zeros(4).long(), None, 0, 10, -100, 0.0, 1.0, 0.0, 0.0, 0.0)
+    options = {"first_class": 0, "classes": 10, "ignore_index": -100, "logit_scale": 1.0}
+    options |= dict.fromkeys(
+        ["label_smoothing", "logit_softcapping", "lse_square_scale", "l2warp"], 0.0
+    )
     with pytest.raises(ValueError, match=name):
-        C.loss_gradient(logits, *buffers.values(), *options)
+        C.loss_gradient(logits=logits, target=torch.zeros(4).long(), **buffers, **options)

@@ -1,5 +1,6 @@
 """Products in which one of the three matrices is block-sparse."""
 
+from collections import namedtuple
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,11 @@ from thinops.blocksparse._plans import Pattern, Plan, Plans, lookup, lookup_for_
 
 _MODES = {"sdd": 0, "dsd": 1, "dds": 2}
 _AXES = {"s": ("Z", "nnz", "block", "block"), "d": ("Z", "H", "rows", "columns")}
+# Members of MatmulParams, in the order in which plan_product gives them.
+_Plan = namedtuple(
+    "_Plan",
+    "panels steps tiles_0 tiles_1 tiles_2 tiles_3 tiles_4 tiles_5 run shortest longest numbers",
+)
 
 
 class matmul(LayoutOperation):
@@ -89,7 +95,7 @@ def _plan(pattern: Pattern, block: int, transposed: bool = False) -> Plan:
     # Only the kernels for small products and for scattered blocks look up a block by its place.
     scattered = block == 16 and not transposed and _is_thin(pattern)
     numbers = _number_blocks(pattern) if pattern.size <= 8192 or scattered else None
-    return (*tables, *outline, numbers)
+    return _Plan._make((*tables, *outline, numbers))
 
 
 def _is_thin(pattern: Pattern) -> bool:
@@ -116,11 +122,15 @@ def _allocate(plans: Plans, a: Tensor, b: Tensor, mode: str, *flags: bool) -> Te
 
 
 def _launch(plans: Plans, a: Tensor, b: Tensor, c: Tensor, mode: str, *flags: bool) -> Tensor:
+    trans_a, trans_b, trans_c = flags
     # The kernels have the packed operand on the left, where dds puts it by transposing everything.
-    transposed = flags[0] if mode == "dsd" else mode == "dds" and not flags[1]
+    transposed = trans_a if mode == "dsd" else mode == "dds" and not trans_b
     plan = plans.on(a.device, _plan_transposed if transposed else _plan)
     tf32 = a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    C.blocksparse_matmul(a, b, c, _MODES[mode], *flags, tf32, *plans.sizes, *plan)
+    C.blocksparse_matmul(
+        plans.sizes, plan, a=a, b=b, out=c, mode=_MODES[mode],
+        trans_a=trans_a, trans_b=trans_b, trans_c=trans_c, allow_tf32=tf32,
+    )  # fmt: skip
     return c
 
 

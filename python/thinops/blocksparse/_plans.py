@@ -7,18 +7,26 @@ import hashlib
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 Pattern = NDArray[np.bool_]
-Plan = tuple[Any, ...]  # tables and numbers
+Plan = tuple[Any, ...]  # tables and numbers, named if an entry point takes them
 Planner = Callable[[Pattern, int], Plan]
 
 _alive: weakref.WeakValueDictionary[str, "Plans"] = weakref.WeakValueDictionary()
 _kept: set["Plans"] = set()
+
+
+class Sizes(NamedTuple):
+    heads: int
+    block_rows: int
+    block_columns: int
+    block: int
+    nnz: int
 
 
 class Plans:
@@ -29,7 +37,7 @@ class Plans:
         self.pattern = pattern
         self.block = block
         self.nnz = int(np.count_nonzero(pattern))
-        self.sizes: tuple[int, ...] = (*pattern.shape, block, self.nnz)
+        self.sizes = Sizes._make((*pattern.shape, block, self.nnz))
         self._arrays: dict[Planner, Plan] = {}
         self._tensors: dict[tuple[Planner, torch.device], Plan] = {}
         self._uses: set[tuple[Planner, int, int]] = set()  # devices and streams
@@ -82,7 +90,7 @@ def _upload(plan: Plan, device: torch.device) -> Plan:
     # The tensors outlast this call, so they must escape the caller's tracing and inference modes
     # and the memory pool of its CUDA graphs. All of those belong to a thread.
     with ThreadPoolExecutor(1) as pool:
-        return tuple(pool.map(move, plan))
+        return tuple.__new__(type(plan), pool.map(move, plan))
 
 
 def plans_for(pattern: Pattern, block: int) -> Plans:

@@ -1,5 +1,6 @@
 """Softmax over the stored entries of each row."""
 
+from collections import namedtuple
 from numbers import Real
 from typing import Any
 
@@ -11,6 +12,8 @@ from thinops._dispatch import Gradients, Op
 from thinops._extension import C
 from thinops.blocksparse._layout import Layout, LayoutOperation, PatternLike
 from thinops.blocksparse._plans import Pattern, Plan, lookup, lookup_for_tracing
+
+_Plan = namedtuple("_Plan", "rows columns longest")  # in the order in which plan_rows gives them
 
 
 class softmax(LayoutOperation):
@@ -62,14 +65,16 @@ def _as_number(scale: float | Tensor) -> float:
 
 def _plan(pattern: Pattern, block: int) -> Plan:
     tables, outline = C.plan_rows(pattern, block)
-    return (*tables, *outline)
+    return _Plan._make((*tables, *outline))
 
 
 def _run(a: Tensor, rel_logits: Tensor | None, key: str, scale: float, causal: bool) -> Tensor:
     plans = lookup(key)
     y = torch.empty_like(a, memory_format=torch.contiguous_format)
     plan = plans.on(a.device, _plan)
-    C.blocksparse_softmax_fwd(a, rel_logits, y, scale, causal, *plans.sizes, *plan)
+    C.blocksparse_softmax_fwd(
+        plans.sizes, plan, a=a, rel_logits=rel_logits, y=y, scale=scale, causal=causal
+    )
     return y
 
 
@@ -90,7 +95,8 @@ def _allocate_gradients(
 def _run_backward(dy: Tensor, y: Tensor, key: str, scale: float, *wanted: Any) -> Gradients:
     plans = lookup(key)
     da, drel = _allocate_gradients(dy, y, key, scale, *wanted)
-    C.blocksparse_softmax_bwd(dy, y, da, drel, scale, *plans.sizes, *plans.on(y.device, _plan))
+    plan = plans.on(y.device, _plan)
+    C.blocksparse_softmax_bwd(plans.sizes, plan, dy=dy, y=y, da=da, drel_logits=drel, scale=scale)
     return da, drel
 
 

@@ -96,12 +96,12 @@ class Cache:
             return self._tokens[:, : self._columns].chunk(2, 2), self._pooled.chunk(2, 2), blocks
         batch, capacity = self._tokens.shape[:2]
         number = torch.arange(2 * batch + 1, device=cu_q.device)
-        cu_tokens, following = number // 2 * capacity, (number + 1) // 2
-        cu_tokens[1::2] += self._lengths
-        cu_pooled = following * (capacity // block)
+        cu_k, following = number // 2 * capacity, (number + 1) // 2
+        cu_k[1::2] += self._lengths
+        cu_cmp = following * (capacity // block)
         tokens, pooled = (x.flatten(0, 1)[None].chunk(2, 2) for x in (self._tokens, self._pooled))
         return (
             tokens,
             pooled,
-            Blocks(cu_q[following], cu_tokens, cu_pooled, batch * capacity, block),
+            Blocks(cu_q[following], cu_k, cu_cmp, batch * capacity, block),
         )

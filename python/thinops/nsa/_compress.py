@@ -24,27 +24,36 @@ class Blocks(NamedTuple):
     """How queries, tokens and pooled keys line up. The offsets are all None unless packed."""
 
     cu_q: Any
-    cu_tokens: Any
-    cu_pooled: Any
+    cu_k: Any
+    cu_cmp: Any
     tokens: int
     size: int
 
 
-def _new_indices(q: Tensor, k: Tensor, *args: Any) -> Tensor:
-    return q.new_empty((q.shape[0], q.shape[1], k.shape[2], args[-1]), dtype=torch.int32)
+class _TopkInputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    lse: Tensor
+    cu_q: Tensor | None
+    cu_k: Tensor | None
+    cu_cmp: Tensor | None
+    tokens: int
+    block: int
+    scale: float
 
 
-def _run_topk(*args: Any) -> Tensor:
-    indices = _new_indices(*args)
-    C.nsa_topk(*args[:-1], indices)
+def _new_indices(x: _TopkInputs, slots: int) -> Tensor:
+    return x.q.new_empty((*x.q.shape[:2], x.k.shape[2], slots), dtype=torch.int32)
+
+
+def _run_topk(x: _TopkInputs, slots: int) -> Tensor:
+    indices = _new_indices(x, slots)
+    C.nsa_topk(x, indices=indices)
     return indices
 
 
 _topk = Op(
-    "nsa_topk(Tensor q, Tensor k, Tensor lse, Tensor? cu_q, Tensor? cu_tokens, Tensor? cu_pooled, "
-    "SymInt tokens, int block, float scale, SymInt slots) -> Tensor",
-    run=_run_topk,
-    fake=_new_indices,
+    "nsa_topk({group}, SymInt slots) -> Tensor", run=_run_topk, fake=_new_indices, group=_TopkInputs
 )
 
 
@@ -60,7 +69,7 @@ def _line_up(
     q: Tensor, k: Tensor, tokens: int | None, block_size: int, cu_seqlens: Offsets | None
 ) -> Blocks:
     check_block("block_size", block_size)
-    cu_q, cu_tokens = offset_pair(cu_seqlens)
+    cu_q, cu_k = offset_pair(cu_seqlens)
     if tokens is None and cu_q is None and (k.shape[1] - 1) * block_size >= max(q.shape[1], 1):
         raise ValueError(
             f"k has {k.shape[1]} pooled rows, more than the {q.shape[1]} tokens of q make; pass "
@@ -71,8 +80,8 @@ def _line_up(
     check_count("tokens", tokens)
     if cu_q is None:
         _check_pooled_rows(k, tokens, block_size)
-    cu_pooled = pooled_offsets(cu_tokens, tokens, block_size)
-    return Blocks(cu_q, cu_tokens, cu_pooled, tokens, block_size)
+    cu_cmp = pooled_offsets(cu_k, tokens, block_size)
+    return Blocks(cu_q, cu_k, cu_cmp, tokens, block_size)
 
 
 def compress_blocks(
@@ -80,8 +89,8 @@ def compress_blocks(
 ) -> Any:
     return pooled_attention(
         q, k, v, blocks.size, blocks.tokens, scale=scale, return_lse=return_lse,
-        cu_seqlens=None if blocks.cu_q is None else (blocks.cu_q, blocks.cu_pooled),
-        cu_tokens=blocks.cu_tokens,
+        cu_seqlens=None if blocks.cu_q is None else (blocks.cu_q, blocks.cu_k),
+        cu_cmp=blocks.cu_cmp,
     )  # fmt: skip
 
 

@@ -3,83 +3,74 @@
 Its derivative is that of all three branches, so that they share one dq and one pass over dout.
 """
 
+from collections import namedtuple
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from thinops._checks import check_tensor
-from thinops._dispatch import Gradients, Op
+from thinops._dispatch import Gradients, Op, tensor_count
 from thinops._extension import C
 from thinops.nsa._compress import Blocks
-from thinops.ops.attention import add_causal_gradients
+from thinops.ops.attention import Inputs, add_gradients
 
 Gates = tuple[Tensor | None, Tensor | None, Tensor | None]  # g_cmp, g_slc and g_swa
 Pair = tuple[Any, Any]
 
 ABSENT: Pair = (None, None)
-_DIFFERENTIABLE, _TENSOR_INPUTS = 8, 17
-_INPUTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? g_slc, Tensor? g_cmp, Tensor? g_swa, Tensor? k_cmp, "
-    "Tensor? v_cmp, Tensor? o_cmp, Tensor? lse_cmp, Tensor? o_swa, Tensor? lse_swa, "
-    "Tensor indices, Tensor? counts, Tensor? cu_q, Tensor? cu_k, Tensor? cu_pooled, int block, "
-    "float scale, SymInt window"
-)
+_DIFFERENTIABLE = 8  # the inputs from q to v_cmp
 
 
 class _Inputs(NamedTuple):
-    """What the forward and the backward both start with."""
+    """What the forward and the backward both take, tensors first."""
 
     q: Tensor
     k: Tensor
     v: Tensor
-    g_slc: Any
-    g_cmp: Any
-    g_swa: Any
-    k_cmp: Any
-    v_cmp: Any
-    o_cmp: Any
-    lse_cmp: Any
-    o_swa: Any
-    lse_swa: Any
+    g_slc: Tensor | None
+    g_cmp: Tensor | None
+    g_swa: Tensor | None
+    k_cmp: Tensor | None
+    v_cmp: Tensor | None
+    o_cmp: Tensor | None
+    lse_cmp: Tensor | None
+    o_swa: Tensor | None
+    lse_swa: Tensor | None
     indices: Tensor
-    counts: Any
-    cu_q: Any
-    cu_k: Any
-    cu_pooled: Any
+    counts: Tensor | None
+    cu_q: Tensor | None
+    cu_k: Tensor | None
+    cu_cmp: Tensor | None
     block: int
     scale: float
     window: int
 
-    def of_selection(self) -> tuple[Any, ...]:
-        """In the order of csrc/binding/nsa.c."""
-        return (
-            *self[:6], self.o_cmp, self.o_swa, self.indices, self.counts, self.cu_q, self.cu_k,
-            self.block, self.scale,
-        )  # fmt: skip
+
+_TENSORS = tensor_count(_Inputs)
+# Those that selection's kernels read.
+_SELECTED = "q k v g_slc g_cmp g_swa o_cmp o_swa indices counts cu_q cu_k block scale"
+_Selection = namedtuple("_Selection", _SELECTED)  # type: ignore[misc]
+_selection_of = attrgetter(*_Selection._fields)
 
 
-_INPUT_COUNT = len(_Inputs._fields)
-
-
-def _new_outputs(*args: Any) -> tuple[Tensor, Tensor | None, Tensor]:
-    q, v, keep_own = args[0], args[2], args[-1]
-    shape = (*q.shape[:3], v.shape[3])
+def _new_outputs(x: _Inputs, keep_own: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+    q = x.q
+    shape = (*q.shape[:3], x.v.shape[3])
     own = q.new_empty(shape) if keep_own else None
     return q.new_empty(shape), own, q.new_empty((*shape[:3], 2), dtype=torch.float32)
 
 
-def _run_forward(*args: Any) -> tuple[Tensor, Tensor | None, Tensor]:
-    outputs = _new_outputs(*args)
-    C.nsa_select_fwd(*_Inputs(*args[:-1]).of_selection(), *outputs)
+def _run_forward(x: _Inputs, keep_own: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+    out, own, lse = outputs = _new_outputs(x, keep_own)
+    C.nsa_select_fwd(_Selection._make(_selection_of(x)), out=out, o_slc=own, lse=lse)
     return outputs
 
 
-def _new_gradients(*args: Any) -> Gradients:
-    return tuple(
-        x.new_empty(x.shape) if wanted else None
-        for x, wanted in zip(args[:_DIFFERENTIABLE], args[-_DIFFERENTIABLE:], strict=True)
-    )
+def _new_gradients(x: Any, wanted: Sequence[bool], *_: Any) -> Gradients:
+    return tuple(t.new_empty(t.shape) if want else None for t, want in zip(x, wanted, strict=False))
 
 
 def _new_dout_and_delta(o: Tensor | None, gradients: Gradients) -> Pair:
@@ -88,42 +79,45 @@ def _new_dout_and_delta(o: Tensor | None, gradients: Gradients) -> Pair:
     return o.new_empty(o.shape), o.new_empty(o.shape[:3], dtype=torch.float32)
 
 
-def _run_backward(*args: Any) -> Gradients:
-    x = _Inputs(*args[:_INPUT_COUNT])
-    dq, dk, dv, *_, dk_cmp, dv_cmp = gradients = _new_gradients(*args)
-    to_cmp = _new_dout_and_delta(x.o_cmp, (dq, dk_cmp, dv_cmp))
-    to_swa = _new_dout_and_delta(x.o_swa, (dq, dk, dv))
+def _run_backward(
+    x: Any, wanted: Sequence[bool], own: Tensor, lse: Tensor, dout: Tensor
+) -> Gradients:
+    dq, dk, dv, dg_slc, dg_cmp, dg_swa, dk_cmp, dv_cmp = gradients = _new_gradients(x, wanted)
+    do_cmp, delta_cmp = _new_dout_and_delta(x.o_cmp, (dq, dk_cmp, dv_cmp))
+    do_swa, delta_swa = _new_dout_and_delta(x.o_swa, (dq, dk, dv))
     C.nsa_select_bwd(
-        *x.of_selection(), *args[_INPUT_COUNT:-_DIFFERENTIABLE],
-        torch.are_deterministic_algorithms_enabled(), *gradients[:6], *to_cmp, *to_swa,
+        _Selection._make(_selection_of(x)), o_slc=own, lse=lse, dout=dout,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        dq=dq, dk=dk, dv=dv, dg_slc=dg_slc, dg_cmp=dg_cmp, dg_swa=dg_swa,
+        do_cmp=do_cmp, delta_cmp=delta_cmp, do_swa=do_swa, delta_swa=delta_swa,
     )  # fmt: skip
-    if to_cmp is not ABSENT:
+    causal = {"cu_q": x.cu_q, "cu_k": x.cu_k, "right": 0, "scale": x.scale}
+    if do_cmp is not None:
         for gradient in (dk_cmp, dv_cmp):
             if gradient is not None:
                 gradient.zero_()
-        add_causal_gradients(
-            (x.q, x.k_cmp, x.v_cmp), (x.cu_q, x.cu_pooled, x.cu_k), x.scale,
-            (x.o_cmp, x.lse_cmp, *to_cmp), (dq, dk_cmp, dv_cmp), pool=x.block, tokens=x.k.shape[1],
-        )  # fmt: skip
-    if to_swa is not ABSENT:
-        add_causal_gradients(
-            (x.q, x.k, x.v), (x.cu_q, x.cu_k, None), x.scale,
-            (x.o_swa, x.lse_swa, *to_swa), (dq, dk, dv), left=x.window - 1,
-        )  # fmt: skip
+        branch = Inputs(
+            x.q, x.k_cmp, x.v_cmp, cu_cmp=x.cu_cmp, pool=x.block, tokens=x.k.shape[1], **causal
+        )
+        add_gradients(branch, x.o_cmp, x.lse_cmp, do_cmp, delta_cmp, (dq, dk_cmp, dv_cmp))
+    if do_swa is not None:
+        branch = Inputs(x.q, x.k, x.v, left=x.window - 1, **causal)
+        add_gradients(branch, x.o_swa, x.lse_swa, do_swa, delta_swa, (dq, dk, dv))
     return gradients
 
 
 _forward = Op(
-    f"nsa_select({_INPUTS}, bool keep_own) -> (Tensor, Tensor?, Tensor)",
+    "nsa_select({group}, bool keep_own) -> (Tensor, Tensor?, Tensor)",
     run=_run_forward,
     fake=_new_outputs,
+    group=_Inputs,
 )
 _backward = Op(
-    f"nsa_select_backward({_INPUTS}, Tensor own, Tensor lse, Tensor dout, "
-    + ", ".join(f"bool wanted_{i}" for i in range(_DIFFERENTIABLE))
-    + f") -> ({', '.join(['Tensor?'] * _DIFFERENTIABLE)})",
+    "nsa_select_backward({group}, bool[] wanted, Tensor own, Tensor lse, Tensor dout)"
+    f" -> ({', '.join(['Tensor?'] * _DIFFERENTIABLE)})",
     run=_run_backward,
     fake=_new_gradients,
+    group=_Inputs,
 )
 
 
@@ -134,8 +128,8 @@ def _is_mixed(gates: tuple[Tensor | None, ...]) -> bool:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     out, own, lse = output
     ctx.mark_non_differentiable(*(x for x in (own, lse) if x is not None))
-    ctx.save_for_backward(*inputs[:_TENSOR_INPUTS], own if _is_mixed(inputs[3:6]) else out, lse)
-    ctx.numbers = inputs[_TENSOR_INPUTS:-1]
+    ctx.save_for_backward(*inputs[:_TENSORS], own if _is_mixed(inputs[3:6]) else out, lse)
+    ctx.numbers = inputs[_TENSORS:-1]
 
 
 def _differentiate(ctx: Any, saved: tuple[Any, ...], dout: Tensor, *_: Any) -> Any:
@@ -143,7 +137,7 @@ def _differentiate(ctx: Any, saved: tuple[Any, ...], dout: Tensor, *_: Any) -> A
     inputs = (*tensors, *ctx.numbers)
     if own is None:  # the call was traced with inputs that needed no gradient
         own = _forward(*inputs, True)[1]
-    return tuple(_backward(*inputs, own, lse, dout, *ctx.needs_input_grad[:_DIFFERENTIABLE]))
+    return tuple(_backward(*inputs, ctx.needs_input_grad[:_DIFFERENTIABLE], own, lse, dout))
 
 
 _forward.differentiate(_save, _differentiate)
@@ -174,6 +168,6 @@ def select_and_mix(
         and any(x is not None and x.requires_grad for x in leaves)
     )
     return _forward(
-        *leaves, *compressed, *windowed, indices, counts, blocks.cu_q, blocks.cu_tokens,
-        blocks.cu_pooled, blocks.size, scale, window, keep_own,
+        *leaves, *compressed, *windowed, indices, counts, blocks.cu_q, blocks.cu_k,
+        blocks.cu_cmp, blocks.size, scale, window, keep_own,
     )[0]  # fmt: skip

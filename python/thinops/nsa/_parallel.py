@@ -43,7 +43,7 @@ def sum_branches(
         if indices is None:
             indices = choose_blocks(q, k_cmp, compressed[1], blocks, scale, slots)
     if window > 0:
-        offsets = None if blocks.cu_q is None else (blocks.cu_q, blocks.cu_tokens)
+        offsets = None if blocks.cu_q is None else (blocks.cu_q, blocks.cu_k)
         windowed = attention(
             q.detach(), k.detach(), v.detach(), window=(window - 1, 0), scale=scale,
             cu_seqlens=offsets, return_lse=True,
@@ -93,7 +93,7 @@ def _checked_pooled(pooled: Any, k: Tensor, v: Tensor, blocks: Blocks) -> tuple[
     """Only the number of rows can show another block size, or a pooling that ignored offsets."""
     if not isinstance(pooled, tuple | list) or len(pooled) != 2:
         raise TypeError("pooled must be a pair of tensors (keys, values)")
-    most = pooled_rows(blocks.tokens, blocks.size, blocks.cu_tokens)
+    most = pooled_rows(blocks.tokens, blocks.size, blocks.cu_k)
     least = blocks.tokens // blocks.size if blocks.cu_q is None else most
     keys, values = (autocast(x, autocast_dtype(k)) for x in pooled)
     for name, x, model in (("pooled[0]", keys, k), ("pooled[1]", values, v)):
@@ -165,12 +165,12 @@ def parallel_nsa(
     cu_q, cu_k = offset_pair(cu_seqlens)
     if g_cmp is not None:
         _check_operands(q, k, v)
-    cu_pooled = None if g_cmp is None else pooled_offsets(cu_k, k.shape[1], block_size)
-    blocks = Blocks(cu_q, cu_k, cu_pooled, k.shape[1], block_size)
+    cu_cmp = None if g_cmp is None else pooled_offsets(cu_k, k.shape[1], block_size)
+    blocks = Blocks(cu_q, cu_k, cu_cmp, k.shape[1], block_size)
     if pooled is not None:
         pooled = _checked_pooled(pooled, k, v, blocks)
     elif g_cmp is not None:
-        pooled = (pool_at(k, block_size, cu_k, cu_pooled), pool_at(v, block_size, cu_k, cu_pooled))
+        pooled = (pool_at(k, block_size, cu_k, cu_cmp), pool_at(v, block_size, cu_k, cu_cmp))
     scale = scale_or_default(scale, q)
     o = sum_branches(
         q, k, v, gates, pooled, blocks, slots, window_size, scale, block_indices, counts

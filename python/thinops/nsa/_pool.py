@@ -10,46 +10,50 @@ from thinops._dispatch import Gradients, Op
 from thinops._extension import C
 
 
-def _new_offsets(cu_tokens: Tensor, tokens: int, block: int) -> Tensor:
-    return cu_tokens.new_empty(cu_tokens.shape, dtype=torch.int32)
+def _new_offsets(cu_k: Tensor, tokens: int, block: int) -> Tensor:
+    return cu_k.new_empty(cu_k.shape, dtype=torch.int32)
 
 
-def _run_offsets(cu_tokens: Tensor, tokens: int, block: int) -> Tensor:
-    cu_pooled = _new_offsets(cu_tokens, tokens, block)
-    C.nsa_pool_offsets(cu_tokens, tokens, block, cu_pooled)
-    return cu_pooled
+def _run_offsets(cu_k: Tensor, tokens: int, block: int) -> Tensor:
+    cu_cmp = _new_offsets(cu_k, tokens, block)
+    C.nsa_pool_offsets(cu_k=cu_k, tokens=tokens, block=block, cu_cmp=cu_cmp)
+    return cu_cmp
 
 
 def _new_rows(x: Tensor, rows: int, *_: Any) -> Tensor:
     return x.new_empty((x.shape[0], rows, x.shape[2], x.shape[3]))
 
 
-def _run_forward(x: Tensor, rows: int, *packing: Any) -> Tensor:
+def _run_forward(
+    x: Tensor, rows: int, cu_k: Tensor | None, cu_cmp: Tensor | None, block: int
+) -> Tensor:
     pooled = _new_rows(x, rows)
-    C.nsa_pool(x, pooled, *packing, False)
+    C.nsa_pool(tokens=x, pooled=pooled, cu_k=cu_k, cu_cmp=cu_cmp, block=block, backward=False)
     return pooled
 
 
-def _run_backward(d_pooled: Tensor, rows: int, *packing: Any) -> Tensor:
+def _run_backward(
+    d_pooled: Tensor, rows: int, cu_k: Tensor | None, cu_cmp: Tensor | None, block: int
+) -> Tensor:
     dx = _new_rows(d_pooled, rows)
-    C.nsa_pool(dx, d_pooled, *packing, True)
+    C.nsa_pool(tokens=dx, pooled=d_pooled, cu_k=cu_k, cu_cmp=cu_cmp, block=block, backward=True)
     return dx
 
 
-_SCHEMA = "(Tensor x, SymInt rows, Tensor? cu_tokens, Tensor? cu_pooled, int block) -> Tensor"
+_SCHEMA = "(Tensor x, SymInt rows, Tensor? cu_k, Tensor? cu_cmp, int block) -> Tensor"
 _forward = Op(f"nsa_pool{_SCHEMA}", run=_run_forward, fake=_new_rows)
 _backward = Op(f"nsa_pool_backward{_SCHEMA}", run=_run_backward, fake=_new_rows)
 _offsets = Op(
-    "nsa_pool_offsets(Tensor cu_tokens, SymInt tokens, int block) -> Tensor",
+    "nsa_pool_offsets(Tensor cu_k, SymInt tokens, int block) -> Tensor",
     run=_run_offsets,
     fake=_new_offsets,
 )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, _, cu_tokens, cu_pooled, ctx.block = inputs
+    x, _, cu_k, cu_cmp, ctx.block = inputs
     ctx.tokens = x.shape[1]
-    ctx.save_for_backward(cu_tokens, cu_pooled)
+    ctx.save_for_backward(cu_k, cu_cmp)
 
 
 def _differentiate(ctx: Any, saved: tuple[Any, ...], d_pooled: Tensor) -> Gradients:
@@ -59,19 +63,19 @@ def _differentiate(ctx: Any, saved: tuple[Any, ...], d_pooled: Tensor) -> Gradie
 _forward.differentiate(_save, _differentiate)
 
 
-def pooled_offsets(cu_tokens: Tensor | None, tokens: int, block: int) -> Any:
+def pooled_offsets(cu_k: Tensor | None, tokens: int, block: int) -> Any:
     """Where each packed sequence starts after pooling, or None if there is no packing."""
-    return None if cu_tokens is None else _offsets(cu_tokens, tokens, block)
+    return None if cu_k is None else _offsets(cu_k, tokens, block)
 
 
-def pooled_rows(tokens: int, block: int, cu_tokens: Tensor | None) -> int:
-    if cu_tokens is None:
+def pooled_rows(tokens: int, block: int, cu_k: Tensor | None) -> int:
+    if cu_k is None:
         return (tokens + block - 1) // block
-    return tokens // block + cu_tokens.shape[0] - 1
+    return tokens // block + cu_k.shape[0] - 1
 
 
-def pool_at(x: Tensor, block: int, cu_tokens: Tensor | None, cu_pooled: Tensor | None) -> Any:
-    return _forward(x, pooled_rows(x.shape[1], block, cu_tokens), cu_tokens, cu_pooled, block)
+def pool_at(x: Tensor, block: int, cu_k: Tensor | None, cu_cmp: Tensor | None) -> Any:
+    return _forward(x, pooled_rows(x.shape[1], block, cu_k), cu_k, cu_cmp, block)
 
 
 def pool(x: Tensor, *, block_size: int = 64, cu_seqlens: Tensor | None = None) -> Any:

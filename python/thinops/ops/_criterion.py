@@ -3,26 +3,58 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from thinops._checks import check_constant, check_count, check_group, check_tensor
+from thinops._dispatch import tensor_count
 from thinops._extension import C
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 ProcessGroup: TypeAlias = "dist.ProcessGroup"
 Losses: TypeAlias = tuple[Tensor, Tensor | None]  # the loss and the z-loss
 
-# Each registered op ends with these arguments, a "criterion": three tensors, then the options.
-CRITERION = (
-    "Tensor target, Tensor? class_weight, Tensor? divisor, str reduction, str? group, "
-    "int ignore_index, float label_smoothing, float logit_scale, float logit_softcapping, "
-    "float lse_square_scale, float l2warp"
-)
-CRITERION_TENSORS = 3
+
+class Options(NamedTuple):
+    """What each registered op ends with, tensors first."""
+
+    target: Tensor
+    class_weight: Tensor | None
+    divisor: Tensor | None
+    reduction: str
+    group: str | None
+    ignore_index: int
+    label_smoothing: float
+    logit_scale: float
+    logit_softcapping: float
+    lse_square_scale: float
+    l2warp: float
+
+
+class _Formula(NamedTuple):
+    """What the kernels need for a row's loss, besides its target."""
+
+    class_weight: Tensor | None
+    first_class: int
+    classes: int
+    ignore_index: int
+    label_smoothing: float
+    logit_scale: float
+    logit_softcapping: float
+    lse_square_scale: float
+    l2warp: float
+
+
+class _Reduction(NamedTuple):
+    divisor: Tensor | None
+    mean: bool
+    empty_mean_is_zero: bool
+
+
+_TENSORS = tensor_count(Options)
 STATISTICS_FLOATS = 8
 _NUMBERS = ("label_smoothing", "logit_scale", "logit_softcapping", "lse_square_scale", "l2warp")
 
@@ -101,7 +133,7 @@ def pack(
     ignore_index: int,
     formula: tuple[Any, ...],
 ) -> tuple[Any, ...]:
-    """The public options as the values of CRITERION. The C code checks their ranges."""
+    """The public options as the values of Options. The C code checks their ranges."""
     check_reduction(reduction)
     if class_weight is not None:
         check_tensor("class_weight", class_weight)
@@ -125,14 +157,14 @@ def _check_numbers(numbers: Sequence[object]) -> None:
             raise TypeError(f"{name} must be a number, got a {type(number).__name__}")
 
 
-def save(ctx: Any, tensors: Sequence[Tensor | None], criterion: Sequence[Any]) -> None:
-    ctx.save_for_backward(*tensors, *criterion[:CRITERION_TENSORS])
-    ctx.options = tuple(criterion[CRITERION_TENSORS:])
+def save(ctx: Any, tensors: Sequence[Tensor | None], options: Sequence[Any]) -> None:
+    ctx.save_for_backward(*tensors, *options[:_TENSORS])
+    ctx.numbers = options[_TENSORS:]
 
 
-def restore(ctx: Any, saved: Sequence[Any]) -> tuple[Sequence[Any], tuple[Any, ...]]:
-    """The tensors and the criterion that `save` was given."""
-    return saved[:-CRITERION_TENSORS], (*saved[-CRITERION_TENSORS:], *ctx.options)
+def restore(ctx: Any, saved: Sequence[Any]) -> tuple[Sequence[Any], Options]:
+    """The tensors and the options that `save` was given."""
+    return saved[:-_TENSORS], Options._make((*saved[-_TENSORS:], *ctx.numbers))
 
 
 def new_statistics(rows: Tensor) -> Tensor:
@@ -154,47 +186,59 @@ class Criterion:
     The methods that take a target work on any run of the rows.
     """
 
-    def __init__(self, width: int, arguments: Sequence[Any], empty_mean_is_zero: bool = False):
-        self.target, self.class_weight, divisor, self.reduction, group, *formula = arguments
-        self.logit_scale = formula[2]
+    def __init__(self, width: int, options: Options, empty_mean_is_zero: bool = False):
+        self.target, class_weight, divisor, reduction, group, *numbers = options
         self.group = find_group(group)
         rank, ranks = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
-        self._reduction = (divisor, self.reduction == "mean", empty_mean_is_zero)
-        self._options = (self.class_weight, rank * width, ranks * width, *formula)
+        self._reduction = _Reduction._make((divisor, reduction == "mean", empty_mean_is_zero))
+        self._formula = _Formula._make((class_weight, rank * width, ranks * width, *numbers))
 
     def scan(self, logits: Tensor, target: Tensor, statistics: Tensor) -> None:
-        C.loss_scan(logits, statistics, None, None, *self._reduction, target, *self._options)
+        C.loss_scan(
+            self._reduction, self._formula, logits=logits, statistics=statistics, target=target
+        )
         if self.group is not None:
             shards = statistics.new_empty((self.group.size(), *statistics.shape))
             dist.all_gather_into_tensor(shards.flatten(0, 1), statistics, self.group)
-            C.loss_merge(shards, statistics)
+            C.loss_merge(shards=shards, statistics=statistics)
 
-    def reduce(self, statistics: Tensor, losses: Losses) -> None:
-        C.loss_reduce(statistics, *losses, *self._reduction, self.target, *self._options)
+    def reduce(self, statistics: Tensor, loss: Tensor, z_loss: Tensor | None) -> None:
+        C.loss_reduce(
+            self._reduction, self._formula,
+            statistics=statistics, loss=loss, z_loss=z_loss, target=self.target,
+        )  # fmt: skip
 
-    def scan_reduce(self, logits: Tensor, statistics: Tensor, losses: Losses) -> None:
+    def scan_reduce(
+        self, logits: Tensor, statistics: Tensor, loss: Tensor, z_loss: Tensor | None
+    ) -> None:
         if self.group is None:
-            C.loss_scan(logits, statistics, *losses, *self._reduction, self.target, *self._options)
+            C.loss_scan(
+                self._reduction, self._formula,
+                logits=logits, statistics=statistics, loss=loss, z_loss=z_loss, target=self.target,
+            )  # fmt: skip
         else:
             self.scan(logits, self.target, statistics)
-            self.reduce(statistics, losses)
+            self.reduce(statistics, loss, z_loss)
 
     def factors(self, like: Tensor) -> Tensor:
         """What the reduction multiplies each row's loss, and its l2warp term, by."""
         factors = like.new_empty(2, dtype=torch.float32)
-        C.loss_factors(factors, *self._reduction, self.target, *self._options)
+        C.loss_factors(self._reduction, self._formula, factors=factors, target=self.target)
         return factors
 
     def gradient(self, logits: Tensor, statistics: Tensor, incoming: Tensor, out: Tensor) -> None:
-        gradient = (incoming, self.factors(logits), None)
-        C.loss_gradient(logits, statistics, out, *gradient, self.target, *self._options)
+        C.loss_gradient(
+            self._formula, logits=logits, statistics=statistics, dlogits=out,
+            incoming=incoming, factors=self.factors(logits), target=self.target,
+        )  # fmt: skip
 
     def scan_gradient(
-        self, logits: Tensor, target: Tensor, statistics: Tensor, *gradient: Tensor | None
+        self, logits: Tensor, target: Tensor, statistics: Tensor, **gradient: Tensor | None
     ) -> None:
-        """Scans the logits and overwrites them, given the incoming gradient, factors and sums."""
+        """Scans the logits and overwrites them, given `incoming`, `factors` and `column_sums`."""
+        tensors = {"logits": logits, "statistics": statistics, **gradient, "target": target}
         if self.group is None:
-            C.loss_scan_gradient(logits, statistics, *gradient, target, *self._options)
+            C.loss_scan_gradient(self._formula, **tensors)
         else:
             self.scan(logits, target, statistics)
-            C.loss_gradient(logits, statistics, logits, *gradient, target, *self._options)
+            C.loss_gradient(self._formula, dlogits=logits, **tensors)

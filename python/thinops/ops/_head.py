@@ -15,7 +15,7 @@ from torch import Tensor
 
 from thinops._extension import C
 from thinops.ops import _criterion
-from thinops.ops._criterion import Criterion, ProcessGroup
+from thinops.ops._criterion import Criterion, Options, ProcessGroup
 
 # cuBLAS needs rows that start on 16-byte boundaries, and is fastest on whole tiles of rows.
 _ALIGNED, _PADDED, _TILE_ROWS = 8, 64, 256
@@ -86,7 +86,7 @@ def _form_logits(logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None)
     elif logits.is_contiguous():
         torch.addmm(bias, x, weight.T, out=logits)
     else:  # torch cannot fuse the bias here, and spreads it over padded rows far more slowly
-        C.loss_scale_rows(bias.expand_as(logits), None, logits)
+        C.loss_scale_rows(x=bias.expand_as(logits), out=logits)
         _product(logits, x, weight.T, add=True)
 
 
@@ -118,11 +118,11 @@ def new_scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
 def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """factor * x, rounded once. `factor` is an fp32 scalar, or has an element for each row."""
     out = new_scaled(x, factor, dtype)
-    C.loss_scale_rows(torch.atleast_2d(x), factor, torch.atleast_2d(out))
+    C.loss_scale_rows(x=torch.atleast_2d(x), factor=factor, out=torch.atleast_2d(out))
     return out
 
 
-def _factors(criterion: Criterion, x: Tensor, incoming: Tensor | None) -> Outputs:
+def _factors(criterion: Criterion, options: Options, x: Tensor, incoming: Tensor | None) -> Outputs:
     """The reduction's factors, and what they were divided by.
 
     A mean's gradients would vanish in fp16, so there they are formed at a safe scale instead.
@@ -130,8 +130,8 @@ def _factors(criterion: Criterion, x: Tensor, incoming: Tensor | None) -> Output
     factors = criterion.factors(x)
     if x.dtype != torch.float16:
         return factors, None
-    peak = factors[0].abs() * max(abs(criterion.logit_scale), 1.0)
-    for t in (criterion.class_weight, incoming):
+    peak = factors[0].abs() * max(abs(options.logit_scale), 1.0)
+    for t in (options.class_weight, incoming):
         if t is not None and t.numel():
             peak = peak * t.abs().max().float()
     unscale = peak.clamp(min=1e-30) / _FP16_PEAK
@@ -158,10 +158,9 @@ def fake_sweep(
     budget: int,
     stores: Sequence[bool],
     with_z_loss: bool,
-    *arguments: Any,
+    options: Options,
 ) -> Outputs:
-    reduction = arguments[_criterion.CRITERION_TENSORS]
-    losses = _criterion.new_losses(_criterion.new_statistics(x), reduction, with_z_loss)
+    losses = _criterion.new_losses(_criterion.new_statistics(x), options.reduction, with_z_loss)
     rescaled = any(stores) and x.dtype == torch.float16
     unscale = x.new_empty((), dtype=torch.float32) if rescaled else None
     return *losses, *_new_stores(x, weight, *stores), unscale
@@ -175,14 +174,14 @@ def sweep(
     budget: int,
     stores: Sequence[bool],
     with_z_loss: bool,
-    *arguments: Any,
+    options: Options,
 ) -> Outputs:
     """The loss and, for the gradient `incoming` or 1, those gradients that `stores` asks for."""
-    criterion = Criterion(weight.shape[0], arguments, empty_mean_is_zero=True)
+    criterion = Criterion(weight.shape[0], options, empty_mean_is_zero=True)
     rows = x.shape[0]
     statistics = _criterion.new_statistics(x)
     kept, dx, dweight, dbias = _new_stores(x, weight, *stores)
-    factors, unscale = _factors(criterion, x, incoming) if any(stores) else (None, None)
+    factors, unscale = _factors(criterion, options, x, incoming) if any(stores) else (None, None)
 
     size = rows if kept is not None else _chunk_rows(rows, rows_within(budget, weight))
     buffer = _new_logits(size, weight) if kept is None else kept
@@ -194,14 +193,16 @@ def sweep(
         if factors is None:
             criterion.scan(logits, target, scanned)
         else:
-            criterion.scan_gradient(logits, target, scanned, chunk_incoming, factors, dbias)
+            criterion.scan_gradient(
+                logits, target, scanned, incoming=chunk_incoming, factors=factors, column_sums=dbias
+            )
         if dx is not None:
             _form_dx(chunk_dx, logits, weight)
         if dweight is not None:
             _form_dweight(dweight, logits, inputs, add=start > 0)
     _sum_over_ranks(dx, criterion.group)
-    losses = _criterion.new_losses(statistics, criterion.reduction, with_z_loss)
-    criterion.reduce(statistics, losses)
+    losses = _criterion.new_losses(statistics, options.reduction, with_z_loss)
+    criterion.reduce(statistics, *losses)
     return *losses, kept, dx, dweight, dbias, unscale
 
 
@@ -225,11 +226,11 @@ def gradients_from_kept(
     if dx is not None:
         _form_dx(dx, dlogits, weight)
         _sum_over_ranks(dx, _criterion.find_group(group))
-        C.loss_scale_rows(dx, incoming, dx)
+        C.loss_scale_rows(x=dx, factor=incoming, out=dx)
     if dweight is not None:
         _form_dweight(dweight, dlogits, scaled(x, incoming, x.dtype))
     if dbias is not None:
         sums = torch.zeros_like(dbias, dtype=torch.float32)
-        C.loss_sum_rows(dlogits, incoming, sums)
+        C.loss_sum_rows(x=dlogits, factor=incoming, out=sums)
         dbias.copy_(sums)
     return dx, dweight, dbias

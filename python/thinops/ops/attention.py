@@ -1,7 +1,7 @@
 """Attention, with every kind of masking in one function."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,20 +14,42 @@ from thinops._checks import (
     offset_pair,
     scale_or_default,
 )
-from thinops._dispatch import Gradients, Op, autocast, autocast_dtype
+from thinops._dispatch import Gradients, Op, autocast, autocast_dtype, tensor_count
 from thinops._extension import C
 from thinops.blocksparse import Layout
 
 Window = tuple[int | None, int | None]
 
-# What the forward and the backward both start with, in the order of csrc/binding/attention.c.
-_INPUTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? pattern, Tensor? slopes, Tensor? cu_q, "
-    "Tensor? cu_k, Tensor? cu_tokens, Tensor? seed, int block, SymInt left, SymInt right, "
-    "float scale, float softcap, float dropout_p, SymInt pool, SymInt tokens"
-)
-_TENSOR_INPUTS = 10
-_UNBOUNDED = -1
+UNBOUNDED = -1
+
+
+class Inputs(NamedTuple):
+    """What the forward and the backward both take: members of AttentionParams, tensors first.
+
+    A new one goes here, in csrc/binding/attention.c and in the call that ends `attend`.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None = None
+    pattern: Tensor | None = None
+    slopes: Tensor | None = None
+    cu_q: Tensor | None = None
+    cu_k: Tensor | None = None
+    cu_cmp: Tensor | None = None
+    seed: Tensor | None = None
+    block: int = 0
+    left: int = UNBOUNDED
+    right: int = UNBOUNDED
+    scale: float = 1.0
+    softcap: float = 0.0
+    dropout_p: float = 0.0
+    pool: int = 1
+    tokens: int = 0
+
+
+_TENSORS = tensor_count(Inputs)
 
 
 def _new_like(x: Tensor, width: int) -> Tensor:
@@ -40,91 +62,96 @@ def _new_like(x: Tensor, width: int) -> Tensor:
     return x.new_empty((batch, rows, heads, width))
 
 
-def _new_outputs(*args: Any) -> tuple[Tensor, Tensor | None]:
-    q, v, with_lse = args[0], args[2], args[-1]
-    batch, rows, heads, _ = q.shape
-    o = _new_like(q, v.shape[3])
+def _new_outputs(x: Inputs, deterministic: bool, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+    o = _new_like(x.q, x.v.shape[3])
     if not with_lse:
         return o, None
+    batch, rows, heads, _ = o.shape
     strides = (heads * rows, 1, rows)  # kernels read one head's rows at a time
-    return o, q.new_empty_strided((batch, rows, heads), strides, dtype=torch.float32)
+    return o, o.new_empty_strided((batch, rows, heads), strides, dtype=torch.float32)
 
 
-def _run_forward(*args: Any) -> tuple[Tensor, Tensor | None]:
-    outputs = _new_outputs(*args)
-    C.attention_fwd(*args[:-2], *outputs)
-    return outputs
+def _run_forward(x: Inputs, deterministic: bool, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+    o, lse = _new_outputs(x, deterministic, with_lse)
+    C.attention_fwd(x, o=o, lse=lse)
+    return o, lse
 
 
-def _new_gradients(*args: Any) -> Gradients:
-    mask, wanted = args[3], args[-4:]
-    dq, dk, dv = (_new_like(x, x.shape[3]) if wanted[i] else None for i, x in enumerate(args[:3]))
-    return dq, dk, dv, mask.new_empty(mask.shape, dtype=torch.float32) if wanted[3] else None
+def _new_gradients(x: Inputs, wanted: Sequence[bool], *_: Any) -> Gradients:
+    with_dq, with_dk, with_dv, with_dmask = wanted
+    return (
+        _new_like(x.q, x.q.shape[3]) if with_dq else None,
+        _new_like(x.k, x.k.shape[3]) if with_dk else None,
+        _new_like(x.v, x.v.shape[3]) if with_dv else None,
+        x.mask.new_empty(x.mask.shape, dtype=torch.float32)
+        if with_dmask and x.mask is not None
+        else None,
+    )
 
 
-def _run_backward(*args: Any) -> Gradients:
-    gradients = _new_gradients(*args)
-    deterministic = args[-5] or torch.are_deterministic_algorithms_enabled()
-    C.attention_bwd(*args[:-5], deterministic, *gradients, None, False)
+def _run_backward(
+    x: Inputs,
+    wanted: Sequence[bool],
+    o: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    deterministic: bool,
+) -> Gradients:
+    dq, dk, dv, dmask = gradients = _new_gradients(x, wanted)
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    C.attention_bwd(
+        x, o=o, lse=lse, dout=dout, dlse=dlse, deterministic=deterministic,
+        dq=dq, dk=dk, dv=dv, dmask=dmask, accumulate=False,
+    )  # fmt: skip
     return gradients
 
 
 _forward = Op(
-    f"attention({_INPUTS}, bool deterministic, bool with_lse) -> (Tensor, Tensor?)",
+    "attention({group}, bool deterministic, bool with_lse) -> (Tensor, Tensor?)",
     run=_run_forward,
     fake=_new_outputs,
+    group=Inputs,
 )
 _backward = Op(
-    f"attention_backward({_INPUTS}, Tensor o, Tensor lse, Tensor dout, Tensor? dlse, "
-    "bool deterministic, bool with_dq, bool with_dk, bool with_dv, bool with_dmask) "
-    "-> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    "attention_backward({group}, bool[] wanted, Tensor o, Tensor lse, Tensor dout, Tensor? dlse, "
+    "bool deterministic) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     run=_run_backward,
     fake=_new_gradients,
+    group=Inputs,
 )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
-    ctx.save_for_backward(*inputs[:_TENSOR_INPUTS], *output)
-    ctx.numbers, ctx.deterministic = inputs[_TENSOR_INPUTS:-2], inputs[-2]
+    ctx.save_for_backward(*inputs[:_TENSORS], *output)
+    *ctx.numbers, ctx.deterministic, _ = inputs[_TENSORS:]
 
 
 def _differentiate(
     ctx: Any, saved: tuple[Any, ...], dout: Tensor | None, dlse: Tensor | None
 ) -> Gradients:
     *tensors, o, lse = saved
-    inputs = (*tensors, *ctx.numbers)
+    _, _, _, mask, *_ = inputs = (*tensors, *ctx.numbers)
     if lse is None:  # the call was traced with inputs that needed no gradient
         _, lse = _forward(*inputs, ctx.deterministic, True)
     if dout is None:
         dout = o.new_zeros(()).expand_as(o)
     wanted = ctx.needs_input_grad[:4]
-    dq, dk, dv, dmask = _backward(*inputs, o, lse, dout, dlse, ctx.deterministic, *wanted)
-    return dq, dk, dv, None if dmask is None else dmask.to(tensors[3].dtype)
+    dq, dk, dv, dmask = _backward(*inputs, wanted, o, lse, dout, dlse, ctx.deterministic)
+    return dq, dk, dv, None if dmask is None else dmask.to(mask.dtype)
 
 
 _forward.differentiate(_save, _differentiate)
 
 
-def add_causal_gradients(
-    operands: tuple[Tensor, Tensor, Tensor],
-    offsets: tuple[Tensor | None, Tensor | None, Tensor | None],
-    scale: float,
-    rows: tuple[Tensor, ...],
-    gradients: Gradients,
-    *,
-    left: int = _UNBOUNDED,
-    pool: int = 1,
-    tokens: int = 0,
+def add_gradients(
+    x: Inputs, o: Tensor, lse: Tensor, dout: Tensor, delta: Tensor, gradients: Gradients
 ) -> None:
-    """For use inside a launcher: adds to dq, dk and dv.
-
-    `offsets` are cu_q, cu_k and cu_tokens. `rows` are o, lse, dout and each row's sum of dout * o.
-    """
-    o, lse, dout, delta = rows
+    """For use inside a launcher: adds to dq, dk and dv. `delta` is each row's sum of dout * o."""
+    dq, dk, dv = gradients
     C.attention_bwd(
-        *operands, None, None, None, *offsets, None, 0, left, 0, scale, 0.0, 0.0, pool, tokens,
-        o, lse, dout, None, torch.are_deterministic_algorithms_enabled(), *gradients, None,
-        delta, True,
+        x, o=o, lse=lse, dout=dout, deterministic=torch.are_deterministic_algorithms_enabled(),
+        dq=dq, dk=dk, dv=dv, delta=delta, accumulate=True,
     )  # fmt: skip
 
 
@@ -156,7 +183,7 @@ def attend(
 ) -> Any:
     """`attention`, with the options that only NSA and the adapters need."""
     check_heads(q, k, v)
-    left, right = (_UNBOUNDED, _UNBOUNDED) if window is None else _window_sides(window)
+    left, right = (UNBOUNDED, UNBOUNDED) if window is None else _window_sides(window)
     if mask is not None:
         check_tensor("mask", mask)
     if layout is not None and not isinstance(layout, Layout):
@@ -172,7 +199,7 @@ def attend(
     cu_q, cu_k = offset_pair(cu_seqlens)
     pattern, block = (None, 0) if layout is None else (layout._pattern_on(q.device), layout.block)
     seed = torch.randint(2**63 - 1, (1,), device=q.device) if dropout_p else None
-    pool, tokens, cu_tokens = pooling
+    pool, tokens, cu_cmp = pooling
     with_lse = bool(return_lse) or (
         torch.is_grad_enabled()
         and (
@@ -183,7 +210,7 @@ def attend(
         )
     )
     outputs = _forward(
-        q, k, v, mask, pattern, alibi_slopes, cu_q, cu_k, cu_tokens, seed,
+        q, k, v, mask, pattern, alibi_slopes, cu_q, cu_k, cu_cmp, seed,
         block, left, 0 if causal else right, scale, 0.0 if softcap is None else softcap,
         dropout_p, pool, tokens, deterministic, with_lse,
     )  # fmt: skip
@@ -198,7 +225,7 @@ def _window_sides(window: Window) -> list[int]:
             raise TypeError(f"window must hold integers or None, got {window!r}")
         if side is not None and side < 0:
             raise ValueError(f"window must not be negative (None is unbounded), got {window!r}")
-    return [_UNBOUNDED if side is None else side for side in window]
+    return [UNBOUNDED if side is None else side for side in window]
 
 
 def attention(
@@ -255,12 +282,12 @@ def pooled_attention(
     *,
     scale: float | None = None,
     cu_seqlens: Offsets | None = None,
-    cu_tokens: Tensor | None = None,
+    cu_cmp: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
     """Causal attention to keys that each stand for `pool` tokens; a row sees complete ones only.
 
-    `tokens` is the keys' length before pooling. When packed, `cu_seqlens` holds the offsets of the
-    queries and of the pooled keys, and `cu_tokens` those of the keys before pooling.
+    `tokens` is the keys' length before pooling. When packed, `cu_seqlens` holds offsets in tokens,
+    and `cu_cmp` those of the rows of k and v.
     """
-    return attend(q, k, v, scale, cu_seqlens, return_lse, pooling=(pool, tokens, cu_tokens))
+    return attend(q, k, v, scale, cu_seqlens, return_lse, pooling=(pool, tokens, cu_cmp))

@@ -1,6 +1,7 @@
 """Causal depthwise convolution, and its decoding step."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,31 +32,43 @@ def _empty_states(x: Tensor, cu_seqlens: Tensor | None, slots: int, channel_last
     return x.new_empty(count, x.shape[2], slots)
 
 
-# The forward and backward ops begin with the members of ConvInputs, in the binding's order.
-_INPUTS = (
-    "Tensor x, Tensor weight, Tensor? bias, Tensor? initial_state, Tensor? cu_seqlens, "
-    "Tensor? seq_idx, SymInt state_length, bool silu"
-)
+class _Inputs(NamedTuple):
+    """What the forward and the backward both take: the members of ConvInputs."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    initial_state: Tensor | None
+    cu_seqlens: Tensor | None
+    seq_idx: Tensor | None
+    state_length: int
+    silu: bool
 
 
-def _allocate_forward(*args: Any) -> tuple[Tensor, Tensor | None]:
-    x, weight, _, _, cu_seqlens, _, slots, _, _, final_state, time_contiguous = args
-    y = _empty_tokens(x, time_contiguous)
+def _allocate_forward(
+    inputs: _Inputs, residual: Tensor | None, final_state: bool, time_contiguous: bool
+) -> tuple[Tensor, Tensor | None]:
+    y = _empty_tokens(inputs.x, time_contiguous)
     if not final_state:
         return y, None
     # States of W - 1 slots are the causal-conv1d package's, which keeps them channel-last.
-    return y, _empty_states(x, cu_seqlens, slots, channel_last=slots < weight.shape[1])
+    channel_last = inputs.state_length < inputs.weight.shape[1]
+    return y, _empty_states(inputs.x, inputs.cu_seqlens, inputs.state_length, channel_last)
 
 
-def _run_forward(*args: Any) -> tuple[Tensor, Tensor | None]:
-    outputs = _allocate_forward(*args)
-    C.conv_forward(*args[:9], *outputs)
-    return outputs
+def _run_forward(
+    inputs: _Inputs, residual: Tensor | None, final_state: bool, time_contiguous: bool
+) -> tuple[Tensor, Tensor | None]:
+    y, state = _allocate_forward(inputs, residual, final_state, time_contiguous)
+    C.conv_forward(inputs, residual=residual, y=y, final_state=state)
+    return y, state
 
 
-def _allocate_backward(*args: Any) -> Gradients:
-    x, weight, bias, initial_state = args[:4]
-    time_contiguous, wants_x, wants_weight, wants_bias, wants_state, wants_residual = args[10:]
+def _allocate_backward(
+    inputs: Any, wanted: Sequence[bool], time_contiguous: bool, *_: Any
+) -> Gradients:
+    x, weight, bias, initial_state = inputs[:4]
+    wants_x, wants_weight, wants_bias, wants_state, wants_residual = wanted
     return (
         _empty_tokens(x, time_contiguous) if wants_x else None,
         weight.new_empty(weight.shape) if wants_weight else None,
@@ -65,24 +78,35 @@ def _allocate_backward(*args: Any) -> Gradients:
     )
 
 
-def _run_backward(*args: Any) -> Gradients:
-    gradients = _allocate_backward(*args)
-    C.conv_backward(*args[:10], *gradients)
+def _run_backward(
+    inputs: _Inputs,
+    wanted: Sequence[bool],
+    time_contiguous: bool,
+    dy: Tensor,
+    dfinal: Tensor | None,
+) -> Gradients:
+    gradients = _allocate_backward(inputs, wanted, time_contiguous)
+    dx, dweight, dbias, dinitial, dresidual = gradients
+    C.conv_backward(
+        inputs, dy=dy, dfinal=dfinal,
+        dx=dx, dweight=dweight, dbias=dbias, dinitial=dinitial, dresidual=dresidual,
+    )  # fmt: skip
     return gradients
 
 
 forward_op = Op(
-    f"conv_forward({_INPUTS}, Tensor? residual, bool final_state, bool time_contiguous)"
+    "conv_forward({group}, Tensor? residual, bool final_state, bool time_contiguous)"
     " -> (Tensor, Tensor?)",
     run=_run_forward,
     fake=_allocate_forward,
+    group=_Inputs,
 )
 _backward_op = Op(
-    f"conv_backward({_INPUTS}, Tensor dy, Tensor? dfinal, bool time_contiguous, bool wants_x, "
-    "bool wants_weight, bool wants_bias, bool wants_state, bool wants_residual)"
+    "conv_backward({group}, bool[] wanted, bool time_contiguous, Tensor dy, Tensor? dfinal)"
     " -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     run=_run_backward,
     fake=_allocate_backward,
+    group=_Inputs,
 )
 _RESIDUAL = 8
 
@@ -106,7 +130,7 @@ def _backward(
     gradients: Gradients = (None,) * 5
     if any(wants) or masked:
         gradients = _backward_op(
-            *saved, ctx.state_length, ctx.silu, dy, dfinal, ctx.time_contiguous, *wants, masked
+            *saved, ctx.state_length, ctx.silu, (*wants, masked), ctx.time_contiguous, dy, dfinal
         )
     dresidual = dy if ctx.needs_input_grad[_RESIDUAL] and not masked else gradients[4]
     return *gradients[:4], None, None, None, None, dresidual
@@ -169,7 +193,7 @@ def _allocate_last_tokens(x: Tensor, cu_seqlens: Tensor, count: int) -> Tensor:
 
 def _run_last_tokens(x: Tensor, cu_seqlens: Tensor, count: int) -> Tensor:
     states = _allocate_last_tokens(x, cu_seqlens, count)
-    C.conv_final_state(x, cu_seqlens, states)
+    C.conv_final_state(x=x, cu_seqlens=cu_seqlens, final_state=states)
     return states
 
 
@@ -184,9 +208,21 @@ def _allocate_update(x: Tensor, *rest: Any) -> Tensor:
     return torch.empty_like(x)
 
 
-def _run_update(*args: Any) -> Tensor:
-    y = torch.empty_like(args[0])
-    C.conv_update(*args, y)
+def _run_update(
+    x: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    positions: Tensor | None,
+    state_indices: Tensor | None,
+    silu: bool,
+) -> Tensor:
+    y = torch.empty_like(x)
+    C.conv_update(
+        x=x, state=state, weight=weight, bias=bias, residual=residual,
+        positions=positions, state_indices=state_indices, silu=silu, y=y,
+    )  # fmt: skip
     return y
 
 

@@ -60,7 +60,7 @@ def receive_boundary(
     if cu_seqlens is not None:
         check_tensor("cu_seqlens", cu_seqlens, "N + 1")
         if not torch.compiler.is_compiling():
-            C.conv_check_split(lengths, cu_seqlens, x.shape[0])
+            C.conv_check_split(lengths=lengths, cu_seqlens=cu_seqlens, batch=x.shape[0])
         local_offsets = (cu_seqlens.long() - start).clamp(0, x.shape[1])
     if width < 2:
         return x, None, local_offsets

@@ -8,22 +8,21 @@ from torch import Tensor
 from thinops._checks import check_tensor
 from thinops._dispatch import Gradients, Op
 from thinops.ops import _criterion
-from thinops.ops._criterion import CRITERION, Criterion, ProcessGroup, Reduction
+from thinops.ops._criterion import Criterion, Options, ProcessGroup, Reduction
 
 Outputs = tuple[Tensor, Tensor | None, Tensor]  # loss, z-loss, statistics
 
 
-def _fake_forward(logits: Tensor, with_z_loss: bool, inplace: bool, *arguments: Any) -> Outputs:
+def _fake_forward(logits: Tensor, with_z_loss: bool, inplace: bool, options: Options) -> Outputs:
     statistics = _criterion.new_statistics(logits)
-    reduction = arguments[_criterion.CRITERION_TENSORS]
-    return *_criterion.new_losses(statistics, reduction, with_z_loss), statistics
+    return *_criterion.new_losses(statistics, options.reduction, with_z_loss), statistics
 
 
-def _forward(logits: Tensor, with_z_loss: bool, inplace: bool, *arguments: Any) -> Outputs:
-    criterion = Criterion(logits.shape[1], arguments)
+def _forward(logits: Tensor, with_z_loss: bool, inplace: bool, options: Options) -> Outputs:
+    criterion = Criterion(logits.shape[1], options)
     statistics = _criterion.new_statistics(logits)
-    loss, z_loss = _criterion.new_losses(statistics, criterion.reduction, with_z_loss)
-    criterion.scan_reduce(logits, statistics, (loss, z_loss))
+    loss, z_loss = _criterion.new_losses(statistics, options.reduction, with_z_loss)
+    criterion.scan_reduce(logits, statistics, loss, z_loss)
     return loss, z_loss, statistics
 
 
@@ -31,50 +30,51 @@ def _new_gradient(logits: Tensor, *_: Any) -> Tensor:
     return logits.new_empty(logits.shape)
 
 
-def _backward(logits: Tensor, statistics: Tensor, incoming: Tensor, *arguments: Any) -> Tensor:
+def _backward(logits: Tensor, statistics: Tensor, incoming: Tensor, options: Options) -> Tensor:
     dlogits = _new_gradient(logits)
-    Criterion(logits.shape[1], arguments).gradient(logits, statistics, incoming, dlogits)
+    Criterion(logits.shape[1], options).gradient(logits, statistics, incoming, dlogits)
     return dlogits
 
 
 def _backward_inplace(
-    logits: Tensor, statistics: Tensor, incoming: Tensor, *arguments: Any
+    logits: Tensor, statistics: Tensor, incoming: Tensor, options: Options
 ) -> None:
-    Criterion(logits.shape[1], arguments).gradient(logits, statistics, incoming, logits)
+    Criterion(logits.shape[1], options).gradient(logits, statistics, incoming, logits)
 
 
 _FORWARD = Op(
-    f"cross_entropy(Tensor logits, bool with_z_loss, bool inplace_backward, {CRITERION})"
+    "cross_entropy(Tensor logits, bool with_z_loss, bool inplace_backward, {group})"
     " -> (Tensor, Tensor?, Tensor)",
     run=_forward,
     fake=_fake_forward,
+    group=Options,
 )
 _BACKWARD = Op(
-    f"cross_entropy_backward(Tensor logits, Tensor statistics, Tensor incoming, {CRITERION})"
-    " -> Tensor",
+    "cross_entropy_backward(Tensor logits, Tensor statistics, Tensor incoming, {group}) -> Tensor",
     run=_backward,
     fake=_new_gradient,
+    group=Options,
 )
 _BACKWARD_INPLACE = Op(
-    f"cross_entropy_backward_(Tensor(a!) logits, Tensor statistics, Tensor incoming, {CRITERION})"
-    " -> ()",
+    "cross_entropy_backward_(Tensor(a!) logits, Tensor statistics, Tensor incoming, {group}) -> ()",
     run=_backward_inplace,
     fake=lambda *_: None,
+    group=Options,
 )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
-    logits, _, ctx.inplace, *arguments = inputs
+    logits, _, ctx.inplace, *options = inputs
     ctx.mark_non_differentiable(*(x for x in output[1:] if x is not None))
-    _criterion.save(ctx, (logits, output[2]), arguments)
+    _criterion.save(ctx, (logits, output[2]), options)
 
 
 def _gradients(ctx: Any, saved: tuple[Any, ...], incoming: Tensor, *_: None) -> Gradients:
-    (logits, statistics), arguments = _criterion.restore(ctx, saved)
+    (logits, statistics), options = _criterion.restore(ctx, saved)
     if not ctx.inplace:
-        return (_BACKWARD(logits, statistics, incoming, *arguments),)
+        return (_BACKWARD(logits, statistics, incoming, *options),)
     dlogits = logits.detach()
-    _BACKWARD_INPLACE(dlogits, statistics, incoming, *arguments)
+    _BACKWARD_INPLACE(dlogits, statistics, incoming, *options)
     return (dlogits,)
 
 
@@ -131,10 +131,10 @@ def cross_entropy(
     targets = _criterion.flat_target(target, "logits", logits, shift, ignore_index)
     rows = _criterion.as_rows(logits)
     formula = (label_smoothing, logit_scale, logit_softcapping, lse_square_scale, l2warp)
-    criterion = _criterion.pack(
+    options = _criterion.pack(
         rows, targets, class_weight, divisor, reduction, process_group, ignore_index, formula
     )
     inplace = inplace_backward and _may_overwrite(rows)
-    loss, z_loss, _ = _FORWARD(rows, return_z_loss, inplace, *criterion)
+    loss, z_loss, _ = _FORWARD(rows, return_z_loss, inplace, *options)
     loss = _criterion.shaped(loss, target)
     return (loss, _criterion.shaped(z_loss, target)) if return_z_loss else loss

@@ -9,16 +9,17 @@ from torch import Tensor
 from thinops._checks import check_count, check_tensor
 from thinops._dispatch import Gradients, Op, autocast, autocast_dtype
 from thinops.ops import _criterion, _head
-from thinops.ops._criterion import CRITERION, ProcessGroup, Reduction
+from thinops.ops._criterion import Options, ProcessGroup, Reduction
 
 DEFAULT_MEMORY_BUDGET = 2 << 30
 
 _SWEEP = Op(
     "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor? incoming, int budget, "
-    f"bool[] stores, bool with_z_loss, {CRITERION})"
+    "bool[] stores, bool with_z_loss, {group})"
     " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     run=_head.sweep,
     fake=_head.fake_sweep,
+    group=Options,
 )
 _FROM_KEPT = Op(
     "linear_cross_entropy_backward(Tensor dlogits, Tensor x, Tensor weight, Tensor incoming, "
@@ -34,42 +35,40 @@ _SCALED = Op(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _head.Outputs) -> None:
-    x, weight, bias, _, ctx.budget, _, _, *arguments = inputs
+    x, weight, bias, _, ctx.budget, _, _, *options = inputs
     ctx.mark_non_differentiable(*(t for t in output[1:] if t is not None))
-    _criterion.save(ctx, (x, weight, bias, *output[2:]), arguments)
+    _criterion.save(ctx, (x, weight, bias, *output[2:]), options)
 
 
 def _scaled(formed: Sequence[Tensor | None], factor: Tensor, dtype: torch.dtype) -> Gradients:
     return tuple(None if t is None else _SCALED(t, factor, dtype) for t in formed)
 
 
-def _where_counted(incoming: Tensor, target: Tensor, *options: Any) -> Tensor:
+def _where_counted(incoming: Tensor, options: Options) -> Tensor:
     """`incoming`, but 0 for ignored rows, where an Inf or NaN would spread to all of dweight.
 
     Either way this runs a torch kernel, which gives autograd's thread the CUDA context that its
     first GEMM would otherwise warn about.
     """
-    _, _, _, _, ignore_index, *_, l2warp = options
-    if l2warp != 0:  # ignored rows have a gradient
+    if options.l2warp != 0:  # ignored rows have a gradient
         return incoming.clone()
-    counted = target != ignore_index
+    counted = options.target != options.ignore_index
     return incoming.where(counted if incoming.ndim else counted.any(), 0)
 
 
 def _gradients(ctx: Any, saved: tuple[Any, ...], incoming: Tensor, *_: None) -> Gradients:
-    (x, weight, bias, dlogits, *formed, unscale), arguments = _criterion.restore(ctx, saved)
-    incoming = _where_counted(incoming, *arguments)
+    (x, weight, bias, dlogits, *formed, unscale), options = _criterion.restore(ctx, saved)
+    incoming = _where_counted(incoming, options)
     missing = [want and t is None for want, t in zip(ctx.needs_input_grad, formed, strict=False)]
     if not any(missing):
         return _scaled(formed, incoming if unscale is None else incoming * unscale, x.dtype)
     if dlogits is not None:
-        group = arguments[_criterion.CRITERION_TENSORS + 1]
-        rest = _FROM_KEPT(dlogits, x, weight, incoming, missing, group)
+        rest = _FROM_KEPT(dlogits, x, weight, incoming, missing, options.group)
         pairs = zip(_scaled(formed, incoming, x.dtype), rest, strict=True)
         return tuple(late if early is None else early for early, late in pairs)
     stores = [False, *ctx.needs_input_grad[:3]]
     inputs = (x, weight, bias, incoming.expand(x.shape[0]), ctx.budget, stores, False)
-    *formed, unscale = _SWEEP(*inputs, *arguments)[3:]
+    *formed, unscale = _SWEEP(*inputs, *options)[3:]
     return _scaled(formed, incoming.new_ones(()) if unscale is None else unscale, x.dtype)
 
 
@@ -166,11 +165,11 @@ def linear_cross_entropy(
     # In fp16, applying the incoming gradient to x and dx could overflow or underflow.
     keepable = x.dtype != torch.float16 and count <= _head.rows_within(budget, weight)
     formula = (label_smoothing, logit_scale, logit_softcapping, lse_square_scale, l2warp)
-    criterion = _criterion.pack(
+    options = _criterion.pack(
         rows, targets, class_weight, divisor, reduction, process_group, ignore_index, formula
     )
     stores = _stores((rows, weight, bias), keepable, reduction)
-    loss, z_loss, *_ = _SWEEP(rows, weight, bias, None, budget, stores, return_z_loss, *criterion)
+    loss, z_loss, *_ = _SWEEP(rows, weight, bias, None, budget, stores, return_z_loss, *options)
     losses = [loss, z_loss] if return_z_loss else [loss]
     if skip_ignored:
         losses = [_spread(t, places, total) for t in losses]

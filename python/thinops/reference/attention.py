@@ -45,17 +45,17 @@ def attention(
     dropout: Tensor | None = None,
     pool: int = 1,
     tokens: int | None = None,
-    cu_tokens: Tensor | None = None,
+    cu_cmp: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`dropout` is a [B, HQ, TQ, TK] factor on the weights. With `pool`, `tokens` and `cu_tokens`,
+    """`dropout` is a [B, HQ, TQ, TK] factor on the weights. With `pool`, `tokens` and `cu_cmp`,
     `causal=True` gives `pooled_attention`.
     """
     cu_q, cu_k = cu_seqlens if isinstance(cu_seqlens, tuple) else (cu_seqlens, cu_seqlens)
     if tokens is None:
-        tokens, cu_tokens = k.shape[1], cu_k
+        tokens, cu_cmp = k.shape[1], cu_k
     q_sequence, row = _places(cu_q, q)
-    k_sequence, key = _places(cu_k, k)
-    shift = _lengths(cu_tokens, tokens, q.device) - _lengths(cu_q, q.shape[1], q.device)
+    k_sequence, key = _places(cu_cmp, k)
+    shift = _lengths(cu_k, tokens, q.device) - _lengths(cu_q, q.shape[1], q.device)
     ahead = (key + 1) * pool - 1 - (row + shift[q_sequence])[:, None]
 
     visible = (q_sequence[:, None] == k_sequence) & (k_sequence >= 0)

@@ -14,10 +14,10 @@ def _pair(cu_seqlens: Offsets | None) -> tuple[Any, Any]:
     return cu_seqlens if isinstance(cu_seqlens, tuple) else (cu_seqlens, cu_seqlens)
 
 
-def _pooled_offsets(cu_tokens: Tensor | None, block_size: int) -> Tensor | None:
-    if cu_tokens is None:
+def _pooled_offsets(cu_k: Tensor | None, block_size: int) -> Tensor | None:
+    if cu_k is None:
         return None
-    blocks = (cu_tokens.diff() + block_size - 1) // block_size
+    blocks = (cu_k.diff() + block_size - 1) // block_size
     return torch.cat([blocks.new_zeros(1), blocks.cumsum(0)])
 
 
@@ -44,11 +44,10 @@ def compress(
     cu_seqlens: Offsets | None = None,
     return_lse: bool = False,
 ) -> Any:
-    cu_q, cu_tokens = _pair(cu_seqlens)
-    offsets: Any = (cu_q, _pooled_offsets(cu_tokens, block_size))
+    _, cu_k = _pair(cu_seqlens)
     return attention(
-        q, k, v, causal=True, scale=scale, cu_seqlens=offsets, return_lse=return_lse,
-        pool=block_size, tokens=tokens, cu_tokens=cu_tokens,
+        q, k, v, causal=True, scale=scale, cu_seqlens=cu_seqlens, return_lse=return_lse,
+        pool=block_size, tokens=tokens, cu_cmp=_pooled_offsets(cu_k, block_size),
     )  # fmt: skip
 
 
@@ -62,9 +61,9 @@ def block_scores(
     cu_seqlens: Offsets | None = None,
 ) -> Tensor:
     """What top-k ranks: [B, TQ, H, blocks], +inf where forced and -inf in the future."""
-    cu_q, cu_tokens = _pair(cu_seqlens)
+    cu_q, cu_k = _pair(cu_seqlens)
     blocks = (tokens + block_size - 1) // block_size
-    _, key = _places(_pooled_offsets(cu_tokens, block_size), k)
+    _, key = _places(_pooled_offsets(cu_k, block_size), k)
     block = torch.arange(blocks, device=q.device)
     one_hot = (key[:, None, None] == block).to(q.dtype).expand(*k.shape[:3], blocks)
     weights: Tensor = compress(
@@ -73,7 +72,7 @@ def block_scores(
     scores = weights.unflatten(2, (k.shape[2], -1)).sum(3)
 
     sequence, row = _places(cu_q, q)
-    shift = _lengths(cu_tokens, tokens, q.device) - _lengths(cu_q, q.shape[1], q.device)
+    shift = _lengths(cu_k, tokens, q.device) - _lengths(cu_q, q.shape[1], q.device)
     position = torch.where(sequence < 0, -1, row + shift[sequence])
     own = (position // block_size)[:, None, None]
     scores = scores.masked_fill((block == 0) | (block >= own - 1), torch.inf)

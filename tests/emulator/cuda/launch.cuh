@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include "core/launch_log.h"
 #include "cuda/device.h"
 
 template <auto kernel, typename Params>
@@ -12,6 +13,7 @@ static Status launch(const Call *call, Grid grid, const Params &params) {
   if (grid.shared_bytes > (hopper ? 227 : 99) * 1024 || (grid.cluster > 1 && !hopper)) {
     return fail(RUNTIME_FAILURE, "emulator: not every GPU on this path can run the launch");
   }
+  if (grid.blocks > 0) LOG_LAUNCH();
   return emulator::run(
       grid, [](const void *p) { kernel(*(const Params *)p); }, &params);
 }
