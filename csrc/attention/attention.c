@@ -119,6 +119,8 @@ static Status check_inputs(AttentionParams *p, const Call *call) {
   TRY(check_same_dtype(&p->o, &p->q));
   TRY(CHECK_SHAPE(&p->o, "[B, TQ, HQ, V]", q[0], q[1], q[2], p->v.shape[3]));
   TRY(check_dtype(&p->lse, DTYPE_BIT(F32)));
+  TRY(check_same_dtype(&p->lse_correction, &p->q));
+  TRY(CHECK_SHAPE(&p->lse_correction, "[B, TQ, HQ]", q[0], q[1], q[2]));
   return CHECK_SHAPE(&p->lse, "[B, TQ, HQ]", q[0], q[1], q[2]);
 }
 
@@ -157,8 +159,10 @@ Status attention_fwd(AttentionParams *p, const Call *call) {
   TRY(check_inputs(p, call));
   TRY(check_output(&p->o));
   TRY(check_writable(&p->lse));
+  TRY(check_writable(&p->lse_correction));
   if (has_no_scores(p)) {
     TRY(fill(call, &p->o, 0));
+    TRY(fill(call, &p->lse_correction, 1));
     return fill(call, &p->lse, -INFINITY);
   }
   return call->path == PATH_CPU ? attention_fwd_cpu(p) : ON_CUDA(attention_fwd_cuda(p, call));

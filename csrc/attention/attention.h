@@ -39,6 +39,9 @@ typedef struct {
 
   Tensor o;    // [B, TQ, HQ, V], with contiguous rows
   Tensor lse;  // fp32 [B, TQ, HQ], natural log, any strides; forward may leave it out
+  // Optional, [B, TQ, HQ] in q's dtype: a row's weights are this times exp(logit - lse). It is 1
+  // but for the rounding of lse, which beside large logits loses the whole log of the row sum.
+  Tensor lse_correction;
 
   // Backward only. `dout` is given; the others may be absent. The gradients have contiguous rows.
   Tensor dout, dlse;

@@ -3,25 +3,20 @@
 //   dlogit = P * (dropout(dout v^T) - delta),   dS = scale * cap' * dlogit,
 //   dq = dS k,   dk = dS^T q,   dv = dropout(P)^T dout,   dmask = dlogit.
 //
-// There is a pass for the rows' terms, one for dq, one for dk and dv, and one for dmask. Each
+// There is a pass for the rows' statistics, one for dq, one for dk and dv, and one for dmask. Each
 // recomputes its tiles, so that no two threads add to one output.
 #include <stdlib.h>
 
 #include "attention/cpu.h"
 #include "core/threads.h"
 
-// Past this size lse has too few fraction bits to normalise a row. A row that an additive mask
-// covers with the dtype's minimum is the usual case.
-#define COARSE_LSE 64.0F
-
 typedef struct {
-  float lse, delta;
-  float gain;  // P = gain * exp(logit - lse)
-} RowTerms;
+  float lse, correction, delta;
+} RowStatistics;
 
 typedef struct {
   const AttentionParams *p;
-  RowTerms *terms;  // [B, HQ, TQ]
+  RowStatistics *statistics;  // [B, HQ, TQ]
 } Backward;
 
 typedef struct {
@@ -45,17 +40,17 @@ static Buffers divide_buffer(const AttentionParams *p, float *buffer) {
   return b;
 }
 
-static RowTerms *row_terms(const Backward *job, const Tile *tile) {
+static RowStatistics *row_statistics(const Backward *job, const Tile *tile) {
   const int64_t *q = job->p->q.shape;
-  return job->terms + (tile->s.batch * q[2] + tile->head) * q[1] + tile->s.q_start +
+  return job->statistics + (tile->s.batch * q[2] + tile->head) * q[1] + tile->s.q_start +
          tile->rows.begin;
 }
 
-VECTORISED static void exponentiate(const RowTerms *terms, int64_t rows, float *logits) {
+VECTORISED static void exponentiate(const RowStatistics *statistics, int64_t rows, float *logits) {
   for (int64_t i = 0; i < rows; i++) {
-    const RowTerms row = terms[i];
+    const RowStatistics row = statistics[i];
     float *line = logits + i * TILE;
-    for (int64_t j = 0; j < TILE; j++) line[j] = row.gain * vector_exp(line[j] - row.lse);
+    for (int64_t j = 0; j < TILE; j++) line[j] = row.correction * vector_exp(line[j] - row.lse);
   }
 }
 
@@ -63,24 +58,24 @@ VECTORISED static void exponentiate(const RowTerms *terms, int64_t rows, float *
 static bool find_weights(const Backward *job, const Tile *tile, const Buffers *b) {
   const AttentionParams *p = job->p;
   if (!load_bias(p, tile, b->bias)) return false;
-  load_rows(query_lines(&p->q, tile), b->q);
-  load_columns(key_lines(p, &p->k, tile), b->k);
-  multiply_lines(tile, &p->q, b->q, b->k, b->weights);
+  load_rows(query_rows(&p->q, tile), b->q);
+  load_columns(key_rows(p, &p->k, tile), b->k);
+  multiply_rows(tile, &p->q, b->q, b->k, b->weights);
   finish_logits(p, tile, b->weights, b->bias);
-  exponentiate(row_terms(job, tile), range_length(tile->rows), b->weights);
+  exponentiate(row_statistics(job, tile), range_length(tile->rows), b->weights);
   return true;
 }
 
 // Follows find_weights. Leaves dlogit in b->dscores and the rows of dout in b->dout.
 static void find_dlogits(const Backward *job, const Tile *tile, const Buffers *b) {
   const AttentionParams *p = job->p;
-  const RowTerms *terms = row_terms(job, tile);
-  load_rows(query_lines(&p->dout, tile), b->dout);
-  load_columns(key_lines(p, &p->v, tile), b->v);
-  multiply_lines(tile, &p->v, b->dout, b->v, b->dscores);
+  const RowStatistics *statistics = row_statistics(job, tile);
+  load_rows(query_rows(&p->dout, tile), b->dout);
+  load_columns(key_rows(p, &p->v, tile), b->v);
+  multiply_rows(tile, &p->v, b->dout, b->v, b->dscores);
   apply_dropout(p, tile, b->dscores);
   for (int64_t i = 0; i < range_length(tile->rows); i++) {
-    const float delta = terms[i].delta, *weights = b->weights + i * TILE;
+    const float delta = statistics[i].delta, *weights = b->weights + i * TILE;
     float *line = b->dscores + i * TILE;
     for (int64_t j = 0; j < TILE; j++) line[j] = weights[j] * (line[j] - delta);
   }
@@ -96,47 +91,34 @@ static void find_dscores(const Backward *job, const Tile *tile, const Buffers *b
   }
 }
 
-// Sets the gains that make each row's weights add up to 1.
-static void normalise_rows(const Backward *job, Tile *tile, const Buffers *b) {
-  float sums[TILE] = {0};
-  for (start_keys(job->p, tile); range_length(tile->keys) > 0; next_keys(job->p, tile)) {
-    if (!find_weights(job, tile, b)) continue;
-    for (int64_t i = 0; i < range_length(tile->rows) * TILE; i++) sums[i / TILE] += b->weights[i];
-  }
-  RowTerms *terms = row_terms(job, tile);
-  for (int64_t i = 0; i < range_length(tile->rows); i++) {
-    if (fabsf(terms[i].lse) > COARSE_LSE) terms[i].gain = 1 / sums[i];
-  }
-}
-
 // Leaves `to` as it is if `t` is absent.
 static void load_per_row(const Tensor *t, const Tile *tile, float *to) {
   if (!given(t)) return;
-  load_floats(t, query_lines(t, tile).offset, t->stride[1], range_length(tile->rows), to);
+  load_floats(t, query_rows(t, tile).offset, t->stride[1], range_length(tile->rows), to);
 }
 
-static void find_row_terms(const Backward *job, int64_t item, const Buffers *b) {
+static void find_row_statistics(const Backward *job, int64_t item, const Buffers *b) {
   const AttentionParams *p = job->p;
-  Tile tile = query_item(p, item);
+  const Tile tile = query_item(p, item);
   const int64_t rows = range_length(tile.rows), pitch = row_pitch(&p->v);
   if (rows <= 0) return;
-  float lse[TILE] = {0}, dlse[TILE] = {0}, dots[TILE] = {0};
+  float lse[TILE] = {0}, correction[TILE], dlse[TILE] = {0}, dots[TILE] = {0};
+  fill_floats(correction, TILE, 1);
   load_per_row(&p->lse, &tile, lse);
+  load_per_row(&p->lse_correction, &tile, correction);
   load_per_row(&p->dlse, &tile, dlse);
   load_per_row(&p->delta, &tile, dots);
   if (!given(&p->delta)) {
-    load_rows(query_lines(&p->dout, &tile), b->dout);
-    load_rows(query_lines(&p->o, &tile), b->o_or_dv);
+    load_rows(query_rows(&p->dout, &tile), b->dout);
+    load_rows(query_rows(&p->o, &tile), b->o_or_dv);
     for (int64_t i = 0; i < rows; i++)
       dots[i] = dot(b->dout + i * pitch, b->o_or_dv + i * pitch, pitch);
   }
-  RowTerms *terms = row_terms(job, &tile);
-  bool coarse = false;
+  RowStatistics *statistics = row_statistics(job, &tile);
   for (int64_t i = 0; i < rows; i++) {
-    terms[i] = lse[i] == -INFINITY ? (RowTerms){0} : (RowTerms){lse[i], dots[i] - dlse[i], 1};
-    coarse = coarse || fabsf(terms[i].lse) > COARSE_LSE;
+    const RowStatistics row = {lse[i], correction[i], dots[i] - dlse[i]};
+    statistics[i] = lse[i] == -INFINITY ? (RowStatistics){0} : row;
   }
-  if (coarse) normalise_rows(job, &tile, b);
 }
 
 static void find_dq(const Backward *job, int64_t item, const Buffers *b) {
@@ -145,15 +127,15 @@ static void find_dq(const Backward *job, int64_t item, const Buffers *b) {
   const int64_t rows = range_length(tile.rows), pitch = row_pitch(&p->q);
   if (rows <= 0) return;
   fill_floats(b->dq_or_dk, TILE * pitch, 0);
-  if (p->accumulate) load_rows(query_lines(&p->dq, &tile), b->dq_or_dk);
+  if (p->accumulate) load_rows(query_rows(&p->dq, &tile), b->dq_or_dk);
   for (start_keys(p, &tile); range_length(tile.keys) > 0; next_keys(p, &tile)) {
     if (!find_weights(job, &tile, b)) continue;
     find_dscores(job, &tile, b);
-    load_rows(key_lines(p, &p->k, &tile), b->k_rows);
+    load_rows(key_rows(p, &p->k, &tile), b->k_rows);
     add_product(b->dq_or_dk, (Factor){b->dscores, TILE, 1}, b->k_rows, pitch, rows, pitch,
                 range_length(tile.keys));
   }
-  store_rows(query_lines(&p->dq, &tile), b->dq_or_dk);
+  store_rows(query_rows(&p->dq, &tile), b->dq_or_dk);
 }
 
 static void add_queries(const Backward *job, const Tile *tile, const Buffers *b) {
@@ -165,7 +147,7 @@ static void add_queries(const Backward *job, const Tile *tile, const Buffers *b)
     find_dscores(job, tile, b);
     add_product(b->dq_or_dk, (Factor){b->dscores, 1, TILE}, b->q, k_pitch, keys, k_pitch, rows);
   } else {
-    load_rows(query_lines(&p->dout, tile), b->dout);
+    load_rows(query_rows(&p->dout, tile), b->dout);
   }
   if (given(&p->dv)) {
     apply_dropout(p, tile, b->weights);
@@ -175,22 +157,22 @@ static void add_queries(const Backward *job, const Tile *tile, const Buffers *b)
 
 static void find_dk_and_dv(const Backward *job, int64_t item, const Buffers *b) {
   const AttentionParams *p = job->p;
-  const Tile owned = key_item(p, item);
-  if (range_length(owned.keys) <= 0) return;
-  const int first = visible_queries(p, &owned.s, owned.keys.begin).begin;
-  const int end = visible_queries(p, &owned.s, owned.keys.end - 1).end;
+  const Tile keys = key_item(p, item);
+  if (range_length(keys.keys) <= 0) return;
+  const int first = visible_queries(p, &keys.s, keys.keys.begin).begin;
+  const int end = visible_queries(p, &keys.s, keys.keys.end - 1).end;
   fill_floats(b->dq_or_dk, TILE * row_pitch(&p->k), 0);
   fill_floats(b->o_or_dv, TILE * row_pitch(&p->v), 0);
-  if (p->accumulate && given(&p->dk)) load_rows(key_lines(p, &p->dk, &owned), b->dq_or_dk);
-  if (p->accumulate && given(&p->dv)) load_rows(key_lines(p, &p->dv, &owned), b->o_or_dv);
-  for (Tile tile = owned; tile.head < owned.head + p->q.shape[2] / p->k.shape[2]; tile.head++) {
+  if (p->accumulate && given(&p->dk)) load_rows(key_rows(p, &p->dk, &keys), b->dq_or_dk);
+  if (p->accumulate && given(&p->dv)) load_rows(key_rows(p, &p->dv, &keys), b->o_or_dv);
+  for (Tile tile = keys; tile.head < keys.head + p->q.shape[2] / p->k.shape[2]; tile.head++) {
     for (int64_t row = first; row < end; row += TILE) {
       tile.rows = tile_from(row, end);
       add_queries(job, &tile, b);
     }
   }
-  if (given(&p->dk)) store_rows(key_lines(p, &p->dk, &owned), b->dq_or_dk);
-  if (given(&p->dv)) store_rows(key_lines(p, &p->dv, &owned), b->o_or_dv);
+  if (given(&p->dk)) store_rows(key_rows(p, &p->dk, &keys), b->dq_or_dk);
+  if (given(&p->dv)) store_rows(key_rows(p, &p->dv, &keys), b->o_or_dv);
 }
 
 // The number of tiles along dimension `d` of a [B, HQ, TQ, TK] shape.
@@ -260,7 +242,7 @@ static Status run_pass(Pass pass, int64_t items, int64_t others) {
 
 static Status run_passes(const Backward *job) {
   const AttentionParams *p = job->p;
-  TRY(run_pass((Pass){job, find_row_terms}, query_items(p), 1));
+  TRY(run_pass((Pass){job, find_row_statistics}, query_items(p), 1));
   if (given(&p->dq)) TRY(run_pass((Pass){job, find_dq}, query_items(p), p->k.shape[1]));
   if (given(&p->dk) || given(&p->dv)) {
     TRY(run_pass((Pass){job, find_dk_and_dv}, key_items(p), p->q.shape[1]));
@@ -275,9 +257,9 @@ Status attention_bwd_cpu(const AttentionParams *p) {
     fill_tensor(&p->dv, 0);
   }
   const int64_t rows = p->q.shape[0] * p->q.shape[1] * p->q.shape[2];
-  const Backward job = {p, malloc((size_t)rows * sizeof(RowTerms))};
-  if (!job.terms) return fail(NO_MEMORY, "no memory for attention's row terms");
+  const Backward job = {p, malloc((size_t)rows * sizeof(RowStatistics))};
+  if (!job.statistics) return fail(NO_MEMORY, "no memory for attention's row statistics");
   const Status status = run_passes(&job);
-  free(job.terms);
+  free(job.statistics);
   return status;
 }

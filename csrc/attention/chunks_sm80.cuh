@@ -1,21 +1,23 @@
 // The portable kernels' operands in shared memory, and their products.
 //
 // A chunk is BYTES of each of its rows, kept as swizzled panels of 128 bytes. Eight warps share the
-// streamed chunk, and each has 16 rows of the owned one. fp32 products are exact FMAs in the
+// streamed chunk, and each has 16 rows of the resident one. fp32 products are exact FMAs in the
 // tensor cores' fragment layout.
 #pragma once
 
 #include "attention/softmax.cuh"
-#include "cuda/ptx/mma.cuh"
+#include "cuda/gemm_sm80.cuh"
+
+namespace attention {
 
 constexpr int THREADS = 256, ROWS = 128, COLUMNS = 64;
 
 template <int CHUNK_ROWS>
-DEVICE uint32_t chunk_offset(uint32_t row, uint32_t piece) {
-  return piece / 8 * (CHUNK_ROWS * 128) + swizzled(row, piece % 8);
+DEVICE uint32_t chunk_offset(uint32_t row, uint32_t vector) {
+  return vector / 8 * (CHUNK_ROWS * 128) + swizzled(row, vector % 8);
 }
 
-// A thread's 16-byte piece of every row of a chunk. Working this out takes a long chain of
+// A thread's 16-byte vector of every row of a chunk. Working this out takes a long chain of
 // instructions, so kernels do it ahead of the barrier that frees the chunk's buffer.
 struct Source {
   const char *first;  // in row 0 of the sequence
@@ -24,7 +26,7 @@ struct Source {
 };
 
 template <typename T, int BYTES>
-DEVICE Source find_source(const Problem &p, const Tile &tile, bool keys, int operand, int head,
+DEVICE Source find_source(const Params &p, const WorkTile &tile, bool keys, int operand, int head,
                           int index) {
   const Tensor *t = side_operand(p, keys, operand);
   const int column = (index * (BYTES / 16) + threadIdx.x % (BYTES / 16)) * VECTOR_LENGTH<T>;
@@ -40,12 +42,12 @@ DEVICE Source find_source(const Problem &p, const Tile &tile, bool keys, int ope
 // the sequence or the head is zero.
 template <int BYTES, int CHUNK_ROWS, typename Position>
 DEVICE void fetch_chunk(char *chunk, const Source &source, Position position) {
-  constexpr int PIECES = BYTES / 16, ROWS_AT_ONCE = THREADS / PIECES;
-  const uint32_t to =
-      shared_address(chunk) + chunk_offset<CHUNK_ROWS>(threadIdx.x / PIECES, threadIdx.x % PIECES);
+  constexpr int VECTORS = BYTES / 16, ROWS_AT_ONCE = THREADS / VECTORS;
+  const uint32_t to = shared_address(chunk) +
+                      chunk_offset<CHUNK_ROWS>(threadIdx.x / VECTORS, threadIdx.x % VECTORS);
 #pragma unroll
   for (int first = 0; first < CHUNK_ROWS; first += ROWS_AT_ONCE) {
-    const unsigned row = position(first + threadIdx.x / PIECES);
+    const unsigned row = position(first + threadIdx.x / VECTORS);
     const bool exists = row < (unsigned)source.rows;
     copy_async(to + first * 128, source.first + (exists ? row : 0) * source.stride,
                exists ? source.bytes : 0);
@@ -53,16 +55,18 @@ DEVICE void fetch_chunk(char *chunk, const Source &source, Position position) {
 }
 
 template <typename T, Pass PASS, int BYTES>
-DEVICE void fetch_owned(char *chunk, const Problem &p, const Tile &tile, int operand, int index) {
+DEVICE void fetch_resident(char *chunk, const Params &p, const WorkTile &tile, int operand,
+                           int index) {
   const Source source =
-      find_source<T, BYTES>(p, tile, KEYS_OWN, operand, own_head<PASS>(p, tile), index);
+      find_source<T, BYTES>(p, tile, KEYS_RESIDENT, operand, resident_head<PASS>(p, tile), index);
   fetch_chunk<BYTES, ROWS>(chunk, source, [first = tile.row](unsigned row) { return first + row; });
 }
 
 template <typename T, Pass PASS, int BYTES>
-DEVICE Source find_streamed(const Problem &p, const Tile &tile, const Step &step, int operand,
+DEVICE Source find_streamed(const Params &p, const WorkTile &tile, const Step &step, int operand,
                             int index) {
-  return find_source<T, BYTES>(p, tile, !KEYS_OWN, operand, streamed_head<PASS>(p, step), index);
+  return find_source<T, BYTES>(p, tile, !KEYS_RESIDENT, operand, streamed_head<PASS>(p, step),
+                               index);
 }
 
 template <int BYTES>
@@ -76,37 +80,26 @@ HOST_DEVICE int chunk_count(const Tensor *t) {
   return ((int)(t->shape[3] * sizeof(T)) + BYTES - 1) / BYTES;
 }
 
-// s += owned streamed'
+// s += resident streamed'
 template <typename T, int BYTES>
-DEVICE void add_products(float (&s)[COLUMNS / 2], const char *owned, const char *streamed) {
+DEVICE void add_products(float (&s)[COLUMNS / 2], const char *resident, const char *streamed) {
   const int lane = lane_index(), first_row = threadIdx.x / 32 * 16;
   if constexpr (is_f32<T>) {
 #pragma unroll 1
-    for (int piece = 0; piece < BYTES / 16; piece++) {
+    for (int vector = 0; vector < BYTES / 16; vector++) {
 #pragma unroll
       for (int i = 0; i < COLUMNS / 2; i++) {
         const float4 a =
-            *(const float4 *)(owned + chunk_offset<ROWS>(
-                                          first_row + lane / 4 + 8 * fragment_half(i), piece));
+            *(const float4 *)(resident + chunk_offset<ROWS>(
+                                             first_row + lane / 4 + 8 * fragment_half(i), vector));
         const float4 b =
-            *(const float4 *)(streamed + chunk_offset<COLUMNS>(fragment_column(i), piece));
+            *(const float4 *)(streamed + chunk_offset<COLUMNS>(fragment_column(i), vector));
         s[i] += fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, a.w * b.w)));
       }
     }
   } else {
-#pragma unroll
-    for (int k = 0; k < BYTES / 32; k++) {
-      uint32_t a[4], b[4];
-      load_matrices(
-          a, shared_address(owned) + chunk_offset<ROWS>(first_row + lane % 16, 2 * k + lane / 16));
-#pragma unroll
-      for (int cell = 0; cell < COLUMNS / CELL; cell++) {
-        load_matrices(b, shared_address(streamed) + cell * CELL * 128 +
-                             chunk_offset<COLUMNS>(lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
-        mma<T>(s + 8 * cell, a, b[0], b[1]);
-        mma<T>(s + 8 * cell + 4, a, b[2], b[3]);
-      }
-    }
+    gemm_nt<T>(s, SharedTile<ROWS, BYTES / 2>{shared_address(resident)}, first_row,
+               SharedTile<COLUMNS, BYTES / 2>{shared_address(streamed)});
   }
 }
 
@@ -135,16 +128,8 @@ DEVICE void add_weighted(float (&out)[COUNT], const Operand<T, COLUMNS> &weights
       }
     }
   } else {
-#pragma unroll
-    for (int cell = 0; cell < COLUMNS / CELL; cell++) {
-#pragma unroll
-      for (int n = 0; n < COUNT / 8; n++) {
-        uint32_t b[4];
-        load_matrices<true>(b, shared_address(streamed) + cell * CELL * 128 +
-                                   chunk_offset<COLUMNS>(lane % 16, 2 * n + lane / 16));
-        mma<T>(out + 8 * n, weights.words + 4 * cell, b[0], b[1]);
-        mma<T>(out + 8 * n + 4, weights.words + 4 * cell, b[2], b[3]);
-      }
-    }
+    gemm_nn(out, weights, SharedTile<COLUMNS, 2 * COUNT>{shared_address(streamed)});
   }
 }
+
+}  // namespace attention

@@ -54,40 +54,40 @@ int64_t item_work(const AttentionParams *p, int64_t others) {
   return TILE * others * (p->q.shape[3] + p->v.shape[3]);
 }
 
-Lines query_lines(const Tensor *t, const Tile *tile) {
-  return (Lines){t, offset_of(t, tile->s.batch, tile->s.q_start + tile->rows.begin, tile->head),
-                 range_length(tile->rows)};
+Rows query_rows(const Tensor *t, const Tile *tile) {
+  return (Rows){t, offset_of(t, tile->s.batch, tile->s.q_start + tile->rows.begin, tile->head),
+                range_length(tile->rows)};
 }
 
-Lines key_lines(const AttentionParams *p, const Tensor *t, const Tile *tile) {
+Rows key_rows(const AttentionParams *p, const Tensor *t, const Tile *tile) {
   const int64_t head = tile->head / (p->q.shape[2] / p->k.shape[2]);
-  return (Lines){t, offset_of(t, tile->s.batch, tile->s.k_start + tile->keys.begin, head),
-                 range_length(tile->keys)};
+  return (Rows){t, offset_of(t, tile->s.batch, tile->s.k_start + tile->keys.begin, head),
+                range_length(tile->keys)};
 }
 
-void load_rows(Lines lines, float *to) {
-  const Tensor *t = lines.t;
+void load_rows(Rows rows, float *to) {
+  const Tensor *t = rows.t;
   fill_floats(to, TILE * row_pitch(t), 0);
-  for (int64_t i = 0; i < lines.count; i++) {
-    load_floats(t, lines.offset + i * t->stride[1], t->stride[3], t->shape[3],
+  for (int64_t i = 0; i < rows.count; i++) {
+    load_floats(t, rows.offset + i * t->stride[1], t->stride[3], t->shape[3],
                 to + i * row_pitch(t));
   }
 }
 
-void load_columns(Lines lines, float *to) {
-  const Tensor *t = lines.t;
+void load_columns(Rows rows, float *to) {
+  const Tensor *t = rows.t;
   float line[MAX_HEAD_SIZE];
-  if (lines.count < TILE) fill_floats(to, t->shape[3] * TILE, 0);
-  for (int64_t i = 0; i < lines.count; i++) {
-    load_floats(t, lines.offset + i * t->stride[1], t->stride[3], t->shape[3], line);
+  if (rows.count < TILE) fill_floats(to, t->shape[3] * TILE, 0);
+  for (int64_t i = 0; i < rows.count; i++) {
+    load_floats(t, rows.offset + i * t->stride[1], t->stride[3], t->shape[3], line);
     for (int64_t d = 0; d < t->shape[3]; d++) to[d * TILE + i] = line[d];
   }
 }
 
-void store_rows(Lines lines, const float *from) {
-  const Tensor *t = lines.t;
-  for (int64_t i = 0; i < lines.count; i++) {
-    store_floats(t, lines.offset + i * t->stride[1], t->stride[3], t->shape[3],
+void store_rows(Rows rows, const float *from) {
+  const Tensor *t = rows.t;
+  for (int64_t i = 0; i < rows.count; i++) {
+    store_floats(t, rows.offset + i * t->stride[1], t->stride[3], t->shape[3],
                  from + i * row_pitch(t));
   }
 }
@@ -123,8 +123,8 @@ void add_product(float *c, Factor a, const float *b, int64_t pitch, int64_t rows
   }
 }
 
-void multiply_lines(const Tile *tile, const Tensor *t, const float *rows, const float *columns,
-                    float *scores) {
+void multiply_rows(const Tile *tile, const Tensor *t, const float *rows, const float *columns,
+                   float *scores) {
   fill_floats(scores, TILE_AREA, 0);
   for (int64_t d = 0; d < t->shape[3]; d += TILE) {  // short sums round less
     add_product(scores, (Factor){rows + d, row_pitch(t), 1}, columns + d * TILE, TILE,

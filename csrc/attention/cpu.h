@@ -47,13 +47,13 @@ int64_t item_work(const AttentionParams *p, int64_t others);
 typedef struct {
   const Tensor *t;
   int64_t offset, count;
-} Lines;
+} Rows;
 
-Lines query_lines(const Tensor *t, const Tile *tile);
-Lines key_lines(const AttentionParams *p, const Tensor *t, const Tile *tile);
-void load_rows(Lines lines, float *to);     // [TILE, row_pitch], padded with zeros
-void load_columns(Lines lines, float *to);  // [head size, TILE], padded with zeros
-void store_rows(Lines lines, const float *from);
+Rows query_rows(const Tensor *t, const Tile *tile);
+Rows key_rows(const AttentionParams *p, const Tensor *t, const Tile *tile);
+void load_rows(Rows rows, float *to);     // [TILE, row_pitch], padded with zeros
+void load_columns(Rows rows, float *to);  // [head size, TILE], padded with zeros
+void store_rows(Rows rows, const float *from);
 void fill_tensor(const Tensor *t, float value);
 
 // c[rows, columns] += a[rows, inner] b[inner, columns]. b and c have the same pitch. Rows are
@@ -67,8 +67,8 @@ void add_product(float *c, Factor a, const float *b, int64_t pitch, int64_t rows
                  int64_t inner);
 
 // scores[TILE, TILE] = rows columns, for tiles from load_rows and load_columns of tensors like `t`.
-void multiply_lines(const Tile *tile, const Tensor *t, const float *rows, const float *columns,
-                    float *scores);
+void multiply_rows(const Tile *tile, const Tensor *t, const float *rows, const float *columns,
+                   float *scores);
 
 // Fills bias[TILE, TILE] with what is added to the capped scores: -inf where a key is hidden.
 // Returns false if all are.

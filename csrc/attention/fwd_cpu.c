@@ -5,7 +5,7 @@
 
 typedef struct {
   float *q, *k, *v, *o, *scores, *bias;
-  float peak[TILE], sum[TILE];
+  float row_max[TILE], sum[TILE];
 } Buffers;
 
 static int64_t buffer_floats(const AttentionParams *p) {
@@ -23,13 +23,13 @@ static Buffers divide_buffer(const AttentionParams *p, float *buffer) {
   return b;
 }
 
-// Turns the logits into weights, and rescales the earlier sums to each row's new peak.
+// Turns the logits into weights, and rescales the earlier sums to each row's new max.
 VECTORISED static void update_softmax(Buffers *b, int64_t rows, int64_t pitch) {
   for (int64_t i = 0; i < rows; i++) {
-    float *line = b->scores + i * TILE, peak = b->peak[i], sum = 0;
-#pragma omp simd reduction(max : peak)
-    for (int64_t j = 0; j < TILE; j++) peak = line[j] > peak ? line[j] : peak;
-    const float origin = peak == -INFINITY ? 0 : peak, decay = vector_exp(b->peak[i] - origin);
+    float *line = b->scores + i * TILE, max = b->row_max[i], sum = 0;
+#pragma omp simd reduction(max : max)
+    for (int64_t j = 0; j < TILE; j++) max = line[j] > max ? line[j] : max;
+    const float origin = max == -INFINITY ? 0 : max, decay = vector_exp(b->row_max[i] - origin);
 #pragma omp simd reduction(+ : sum)
     for (int64_t j = 0; j < TILE; j++) {
       line[j] = vector_exp(line[j] - origin);
@@ -37,35 +37,40 @@ VECTORISED static void update_softmax(Buffers *b, int64_t rows, int64_t pitch) {
     }
     for (int64_t d = 0; d < pitch; d++) b->o[i * pitch + d] *= decay;
     b->sum[i] = b->sum[i] * decay + sum;
-    b->peak[i] = peak;
+    b->row_max[i] = max;
   }
 }
 
 static void add_keys(const AttentionParams *p, const Tile *tile, Buffers *b) {
   const int64_t rows = range_length(tile->rows), pitch = row_pitch(&p->v);
   if (!load_bias(p, tile, b->bias)) return;
-  load_columns(key_lines(p, &p->k, tile), b->k);
-  multiply_lines(tile, &p->q, b->q, b->k, b->scores);
+  load_columns(key_rows(p, &p->k, tile), b->k);
+  multiply_rows(tile, &p->q, b->q, b->k, b->scores);
   finish_logits(p, tile, b->scores, b->bias);
   update_softmax(b, rows, pitch);
   apply_dropout(p, tile, b->scores);
-  load_rows(key_lines(p, &p->v, tile), b->v);
+  load_rows(key_rows(p, &p->v, tile), b->v);
   add_product(b->o, (Factor){b->scores, TILE, 1}, b->v, pitch, rows, pitch,
               range_length(tile->keys));
 }
 
+static void store_per_row(const Tensor *t, const Tile *tile, const float *from) {
+  if (!given(t)) return;
+  store_floats(t, query_rows(t, tile).offset, t->stride[1], range_length(tile->rows), from);
+}
+
 static void store_results(const AttentionParams *p, const Tile *tile, Buffers *b) {
   const int64_t rows = range_length(tile->rows), pitch = row_pitch(&p->v);
-  float lse[TILE];
+  float lse[TILE], correction[TILE];
   for (int64_t i = 0; i < rows; i++) {
     float *line = b->o + i * pitch;
     for (int64_t d = 0; d < pitch; d++) line[d] = b->sum[i] == 0 ? 0 : line[d] / b->sum[i];
-    lse[i] = b->peak[i] + logf(b->sum[i]);
+    lse[i] = b->row_max[i] + logf(b->sum[i]);
+    correction[i] = b->sum[i] == 0 ? 1 : expf(lse[i] - b->row_max[i]) / b->sum[i];
   }
-  store_rows(query_lines(&p->o, tile), b->o);
-  if (given(&p->lse)) {
-    store_floats(&p->lse, query_lines(&p->lse, tile).offset, p->lse.stride[1], rows, lse);
-  }
+  store_rows(query_rows(&p->o, tile), b->o);
+  store_per_row(&p->lse, tile, lse);
+  store_per_row(&p->lse_correction, tile, correction);
 }
 
 static void forward_items(const void *context, int64_t begin, int64_t end, float *buffer) {
@@ -74,9 +79,9 @@ static void forward_items(const void *context, int64_t begin, int64_t end, float
   for (int64_t item = begin; item < end; item++) {
     Tile tile = query_item(p, item);
     if (range_length(tile.rows) <= 0) continue;
-    load_rows(query_lines(&p->q, &tile), b.q);
+    load_rows(query_rows(&p->q, &tile), b.q);
     fill_floats(b.o, TILE * row_pitch(&p->v), 0);
-    fill_floats(b.peak, TILE, -INFINITY);
+    fill_floats(b.row_max, TILE, -INFINITY);
     fill_floats(b.sum, TILE, 0);
     for (start_keys(p, &tile); range_length(tile.keys) > 0; next_keys(p, &tile)) {
       add_keys(p, &tile, &b);
@@ -88,6 +93,7 @@ static void forward_items(const void *context, int64_t begin, int64_t end, float
 Status attention_fwd_cpu(const AttentionParams *p) {
   if (given(&p->cu_q)) {  // for the rows past the last offset
     fill_tensor(&p->o, 0);
+    fill_tensor(&p->lse_correction, 1);
     fill_tensor(&p->lse, -INFINITY);
   }
   return parallel_for(query_items(p), item_work(p, p->k.shape[1]), buffer_floats(p), forward_items,

@@ -3,51 +3,53 @@
 // A warpgroup starts S for one step together with P v for the step before, and runs the softmax
 // under the latter. Small heads are bound by the softmax's latencies, not by the products, so they
 // take small tiles and put four warpgroups on a multiprocessor.
-#include "attention/resident_sm90.cuh"
+#include "attention/mainloop_sm90.cuh"
+
+namespace attention {
 
 template <typename T, typename S>
-DEVICE void forward_tile(const Problem &p, Shared<S> &shared, const Tile &tile, Consumer *c) {
+DEVICE void forward_tile(const Params &p, Shared<S> &shared, const WorkTile &tile, Consumer *c) {
   float s[S::COLUMNS / 2], out[S::WIDTH / 2];
   Operand<T, S::COLUMNS> weights;
-  Softmax softmax = begin_softmax();
+  OnlineSoftmax softmax = begin_softmax();
 
-  await(shared.step_ring, c->steps);
+  await(shared.step_pipeline, c->steps);
   wgmma_fence();
   start_products<T>(s, shared, *c, 0);
   wgmma_commit();
   Step step = read_step(shared.steps[c->steps % S::STAGES]);
-  const Place at = {tile, step, c->warp};
-  Visible visible = find_visible<FORWARD, S::COLUMNS>(p, at);
+  const ScoreTile at = {tile, step, c->warp};
+  Visible visible = find_visible<FWD, S::COLUMNS>(p, at);
   wgmma_wait<0>();
   hold_registers(s);
-  release(shared.step_ring, c->steps);
-  update_maximum<T>(p, at, visible, &softmax, s);
+  release(shared.step_pipeline, c->steps);
+  update_max<T>(p, at, visible, &softmax, s);
   exponentiate(&softmax, s);
   round_fragment(&weights, s);
   clear_fragment(out);
 
   while (!(step.flags & LAST_STEP)) {
     const unsigned previous = c->steps++;
-    await(shared.step_ring, c->steps);
+    await(shared.step_pipeline, c->steps);
     hold_registers(out);
     wgmma_fence();
     start_products<T>(s, shared, *c, 0);
     wgmma_commit();
-    await(shared.second_ring, previous);
-    start_weighted<T>(out, weights, shared, previous, 1);
+    await(shared.second_pipeline, previous);
+    start_gemm_nn(out, weights, streamed_tile(shared, previous, 1));
     wgmma_commit();
     step = read_step(shared.steps[c->steps % S::STAGES]);
-    visible = find_visible<FORWARD, S::COLUMNS>(p, at);
+    visible = find_visible<FWD, S::COLUMNS>(p, at);
     wgmma_wait<1>();
     hold_registers(s);
-    release(shared.step_ring, c->steps);
-    update_maximum<T>(p, at, visible, &softmax, s);
+    release(shared.step_pipeline, c->steps);
+    update_max<T>(p, at, visible, &softmax, s);
     exponentiate(&softmax, s);
     hold_registers(s);
 
     wgmma_wait<0>();
     hold_registers(out);
-    release(shared.second_ring, previous);
+    release_second(shared, previous);
     round_fragment(&weights, s);
     if (S::WIDTH < 128 ||
         __any_sync(ALL_LANES, softmax.rescale[0] != 1 || softmax.rescale[1] != 1)) {
@@ -55,36 +57,36 @@ DEVICE void forward_tile(const Problem &p, Shared<S> &shared, const Tile &tile, 
     }
   }
 
-  await(shared.second_ring, c->steps);
+  await(shared.second_pipeline, c->steps);
   hold_registers(out);
   wgmma_fence();
-  start_weighted<T>(out, weights, shared, c->steps, 1);
+  start_gemm_nn(out, weights, streamed_tile(shared, c->steps, 1));
   wgmma_commit();
   float factors[2];
-  finish_softmax(p, tile, c->warp, softmax, true, factors);
+  finish_rows(p, tile, c->warp, softmax, true, factors);
   wgmma_wait<0>();
   hold_registers(out);
-  release(shared.second_ring, c->steps++);
+  release_second(shared, c->steps++);
   scale_rows(out, factors);
-  store_output<T, FORWARD, S::WIDTH>(p, tile, c->warp, 1, 0, out,
-                                     owned_rows(shared, *c, 0, c->warp));
+  store_output<T, FWD, S::WIDTH>(p, tile, c->warp, 1, 0, out,
+                                 resident_rows(shared, *c, 0, c->warp));
 }
 
 template <typename T, typename S>
 static __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
     attention_forward(const __grid_constant__ HopperParams params) {
-  run_pipeline<S>(params, [&](Shared<S> &shared, const Tile &tile, Consumer *consumer) {
+  run_pipeline<S>(params, [&](Shared<S> &shared, const WorkTile &tile, Consumer *consumer) {
     forward_tile<T>(params.problem, shared, tile, consumer);
   });
 }
 
-template <int WIDTH, int ROWS, int COLUMNS, int OWNERS, int STAGES, int BLOCKS>
-static Status launch_shape(const Problem &p, const Call *call) {
-  using S = Shape<FORWARD, WIDTH, ROWS, COLUMNS, OWNERS, STAGES, BLOCKS>;
+template <int WIDTH, int ROWS, int COLUMNS, int TILE_STAGES, int STAGES, int BLOCKS>
+static Status launch_shape(const Params &p, const Call *call) {
+  using S = Shape<FWD, WIDTH, ROWS, COLUMNS, TILE_STAGES, STAGES, BLOCKS>;
   return WITH_HALF_TYPE(p.a.q.dtype, launch_resident<attention_forward<T, S>, S>(p, call));
 }
 
-Status attention_fwd_sm90(const Problem &p, const Call *call) {
+Status fwd_sm90(const Params &p, const Call *call) {
   const int64_t width = widest_head(p);
   const bool short_tiles = wants_short_tiles(p);
   if (width <= 16) return launch_shape<16, 64, 64, 4, 4, 4>(p, call);
@@ -97,3 +99,5 @@ Status attention_fwd_sm90(const Problem &p, const Call *call) {
   if (width <= 192) return launch_shape<192, 128, 64, 2, 2, 1>(p, call);
   return launch_shape<256, 128, 64, 1, 2, 1>(p, call);
 }
+
+}  // namespace attention

@@ -1,89 +1,55 @@
 // The softmax of a warp's 16 rows, one step at a time, and its derivative.
 #pragma once
 
-#include <float.h>
-
-#include "attention/logits.cuh"
+#include "attention/score_mod.cuh"
+#include "cuda/online_softmax.cuh"
 #include "cuda/ptx/memory.cuh"
-#include "cuda/reduce.cuh"
 
-struct Softmax {
-  float max[2];           // of the logits so far; finite, so that differences are never NaN
-  float sum[2];           // over this lane's columns
-  float rescale[2];       // what the last step did to earlier weights
-  float unit, offset[2];  // the step's weights are exp2(s * unit + offset)
-};
+namespace attention {
 
-DEVICE Softmax begin_softmax() { return {{-FLT_MAX, -FLT_MAX}, {0, 0}, {1, 1}}; }
-
-// Takes a step's products into the running maximum.
+// Takes a step's products into the row max.
 template <typename T, int COUNT>
-DEVICE void update_maximum(const Problem &p, Place at, Visible visible, Softmax *state,
-                           float (&s)[COUNT]) {
+DEVICE void update_max(const Params &p, ScoreTile at, Visible visible, OnlineSoftmax *state,
+                       float (&s)[COUNT]) {
   const bool plain = is_plain(p, at.step);
-  if (RARELY(!plain)) make_logits<T, FORWARD>(p, at, s, nullptr);
+  if (RARELY(!plain)) make_logits<T, FWD>(p, at, s, nullptr);
   hide(s, at.step, visible, -INFINITY);
-  const float unit = plain ? p.scale : 1;
-
-  float largest[4] = {s[0], s[1], s[2], s[3]};
-  state->unit = unit * LOG2_E;
-#pragma unroll
-  for (int i = 4; i < COUNT; i++) largest[i % 4] = fmaxf(largest[i % 4], s[i]);
-#pragma unroll
-  for (int h = 0; h < 2; h++) {
-    const float max =
-        fmaxf(state->max[h], warp_max<4>(fmaxf(largest[2 * h], largest[2 * h + 1])) * unit);
-    state->rescale[h] = fast_exp2((state->max[h] - max) * LOG2_E);
-    state->max[h] = max;
-    state->offset[h] = plain ? fminf(max * -LOG2_E, FLT_MAX) : 0;
-  }
-  if (RARELY(!plain)) {  // a bias can be so large that only an exact subtraction will do
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) s[i] -= state->max[fragment_half(i)];
-  }
-}
-
-// Then turns them into weights relative to it.
-template <int COUNT>
-DEVICE void exponentiate(Softmax *state, float (&s)[COUNT]) {
-  float sums[2] = {state->sum[0] * state->rescale[0], state->sum[1] * state->rescale[1]};
-#pragma unroll
-  for (int i = 0; i < COUNT; i++) {
-    s[i] = fast_exp2(fmaf(s[i], state->unit, state->offset[fragment_half(i)]));
-    sums[fragment_half(i)] += s[i];
-  }
-  state->sum[0] = sums[0], state->sum[1] = sums[1];
+  update_row_max<is_f32<T>>(state, s, plain ? p.scale : 1);
 }
 
 // Gives the factors that normalise the output, and writes lse if `store`.
-DEVICE void finish_softmax(const Problem &p, const Tile &t, int warp, const Softmax &state,
-                           bool store, float *factors) {
+DEVICE void finish_rows(const Params &p, const WorkTile &t, int warp, const OnlineSoftmax &state,
+                        bool store, float *factors) {
 #pragma unroll
   for (int h = 0; h < 2; h++) {
-    const float sum = warp_sum<4>(state.sum[h]);
-    factors[h] = sum == 0 ? 0 : fast_reciprocal(sum);
+    const SoftmaxResult result = finish_softmax(state, h);
+    factors[h] = result.inverse_sum;
     const int row = t.row + 16 * warp + lane_index() / 4 + 8 * h;
-    if (store && given(&p.a.lse) && lane_index() % 4 == 0 && row < t.s.q_length) {
-      *lse_of(p, t, t.head, row) = fmaf(fast_log2(sum), LN_2, state.max[h]);
+    if (!store || lane_index() % 4 != 0 || row >= t.s.q_length) continue;
+    if (given(&p.a.lse)) *lse_of(p, t, t.head, row) = result.lse;
+    const Tensor &correction = p.a.lse_correction;
+    if (given(&correction)) {
+      store_float(&correction, query_offset(correction, t, t.head, row),
+                  fast_exp2(result.residual * -LOG2_E));
     }
   }
 }
 
-// lse and delta of the queries in a fragment: its rows, or in KEY_GRADIENT its columns.
+// lse and delta of the queries in a fragment: its rows, or in BWD_DKDV its columns.
 enum Statistic { LSE, DELTA };
 
 struct Statistics {
   float rows[2][2];      // [Statistic][half]
-  float sum[2];          // of the lane's probabilities, for Problem.correction
+  bool exact;            // whether the step in hand cannot take the one-FMA route to P
   const float *columns;  // [Statistic][N], in shared memory
 };
 
 template <Pass PASS>
-DEVICE Statistics begin_statistics(const Problem &p, const Tile &t, int warp) {
+DEVICE Statistics begin_statistics(const Params &p, const WorkTile &t, int warp) {
   Statistics stats = {};
 #pragma unroll
-  for (int h = 0; PASS == QUERY_GRADIENT && h < 2; h++) {
-    const int row = own_row<PASS>(t, warp, h);
+  for (int h = 0; PASS == BWD_DQ && h < 2; h++) {
+    const int row = lane_row<PASS>(t, warp, h);
     stats.rows[LSE][h] = *lse_of(p, t, t.head, row);
     stats.rows[DELTA][h] = p.delta[query_index(p, t, t.head, row)];
   }
@@ -92,7 +58,7 @@ DEVICE Statistics begin_statistics(const Problem &p, const Tile &t, int warp) {
 
 // One warp starts the copies that fill Statistics.columns.
 template <int N>
-DEVICE void fetch_statistics(const Problem &p, const Tile &t, const Step &step, float *columns) {
+DEVICE void fetch_statistics(const Params &p, const WorkTile &t, const Step &step, float *columns) {
   const float *lse = lse_of(p, t, step.head, 0), *delta = p.delta + query_index(p, t, step.head, 0);
 #pragma unroll
   for (int first = 0; first < N; first += 32) {
@@ -108,65 +74,72 @@ DEVICE void fetch_statistics(const Problem &p, const Tile &t, const Step &step, 
 
 template <Pass PASS, int COUNT>
 DEVICE float statistic(const Statistics &stats, Statistic which, int i) {
-  if (!KEYS_OWN) return stats.rows[which][fragment_half(i)];
+  if (!KEYS_RESIDENT) return stats.rows[which][fragment_half(i)];
   const float2 pair =
       *(const float2 *)(stats.columns + which * 2 * COUNT + fragment_column(i & ~1));
   return i % 2 ? pair.y : pair.x;
 }
 
+DEVICE bool is_large(float lse) { return fabsf(lse) > MAX_FAST_LOGIT && lse != -INFINITY; }
+
+template <Pass PASS, int COUNT>
+DEVICE bool has_large_lse(const Statistics &stats) {
+  bool large = !KEYS_RESIDENT && (is_large(stats.rows[LSE][0]) | is_large(stats.rows[LSE][1]));
+#pragma unroll
+  for (int column = 0; KEYS_RESIDENT && column < 2 * COUNT; column += 32)
+    large |= is_large(stats.columns[column + lane_index()]);
+  return __any_sync(ALL_LANES, large);
+}
+
+// Multiplies each query's weights by its lse_correction.
+template <Pass PASS, int COUNT>
+DEVICE void correct_weights(const Params &p, ScoreTile at, float (&s)[COUNT]) {
+  const Tensor &t = p.a.lse_correction;
+  float factors[4];
+#pragma unroll
+  for (int j = 0; j < (KEYS_RESIDENT ? 4 : 2); j++) {
+    const int query =
+        KEYS_RESIDENT ? lane_column<PASS>(at, j) : lane_row<PASS>(at.tile, at.warp, j);
+    factors[j] = load_float(&t, query_offset(t, at.tile, at.step.head, query));
+  }
+#pragma unroll
+  for (int i = 0; i < COUNT; i++)
+    s[i] *=
+        KEYS_RESIDENT ? from_column(factors[column_in_cell(i)], i / 8) : factors[fragment_half(i)];
+}
+
 // The part of the backward that needs only S, so that it can overlap the product for dP.
 template <Pass PASS, int COUNT>
-DEVICE void begin_gradient(const Problem &p, Place at, Visible visible, const Statistics &stats,
+DEVICE void begin_gradient(const Params &p, ScoreTile at, Visible visible, Statistics *stats,
                            float (&s)[COUNT]) {
-  if (RARELY(!is_plain(p, at.step))) return;
+  stats->exact = !is_plain(p, at.step) || has_large_lse<PASS, COUNT>(*stats);
+  if (RARELY(stats->exact)) return;
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) {
-    s[i] = fast_exp2(fmaf(s[i], p.scale * LOG2_E, statistic<PASS, COUNT>(stats, LSE, i) * -LOG2_E));
-  }
+  for (int i = 0; i < COUNT; i++)
+    s[i] =
+        fast_exp2(fmaf(s[i], p.scale * LOG2_E, statistic<PASS, COUNT>(*stats, LSE, i) * -LOG2_E));
   hide(s, at.step, visible, 0);
 }
 
 // Leaves P in `s` and dS, still without the scale, in `dp`. Without `through_cap` it leaves the
 // gradient of the logits.
 template <typename T, Pass PASS, int COUNT>
-DEVICE void finish_gradient(const Problem &p, Place at, Visible visible, Statistics *stats,
+DEVICE void finish_gradient(const Params &p, ScoreTile at, Visible visible, const Statistics &stats,
                             float (&s)[COUNT], float (&dp)[COUNT], bool through_cap = true) {
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) dp[i] -= statistic<PASS, COUNT>(*stats, DELTA, i);
-  if (RARELY(!is_plain(p, at.step))) {
-    const bool biased = at.step.flags & SOME_BIASED;
+  for (int i = 0; i < COUNT; i++) dp[i] -= statistic<PASS, COUNT>(stats, DELTA, i);
+  if (RARELY(stats.exact)) {
     make_logits<T, PASS>(p, at, s, through_cap ? dp : nullptr);
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) s[i] -= statistic<PASS, COUNT>(*stats, LSE, i);
-    if (KEYS_OWN && biased) {
-      add_terms<PASS>(s, at, [&](Entry e) {
-        return p.correction[query_index(p, at.tile, at.step.head, e.query)];
-      });
-    }
+    for (int i = 0; i < COUNT; i++) s[i] -= statistic<PASS, COUNT>(stats, LSE, i);
 #pragma unroll
     for (int i = 0; i < COUNT; i++) s[i] = fast_exp2(s[i] * LOG2_E);
+    if (given(&p.a.lse_correction) && (is_f32<T> || has_large_lse<PASS, COUNT>(stats)))
+      correct_weights<PASS>(p, at, s);
     hide(s, at.step, visible, 0);
-  }
-  if (!KEYS_OWN && RARELY(p.correction)) {
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) stats->sum[fragment_half(i)] += s[i];
   }
 #pragma unroll
   for (int i = 0; i < COUNT; i++) dp[i] *= s[i];
 }
 
-// Gives the factors that finish dq or dk, and writes Problem.correction if `store`.
-template <Pass PASS>
-DEVICE void finish_statistics(const Problem &p, const Tile &t, int warp, const Statistics &stats,
-                              bool store, float *factors) {
-#pragma unroll
-  for (int h = 0; h < 2; h++) {
-    factors[h] = p.scale;
-    if (KEYS_OWN || !p.correction) continue;
-    const float total = warp_sum<4>(stats.sum[h]), sum = total > 0 ? total : 1;
-    factors[h] *= fast_reciprocal(sum);
-    const int row = t.row + 16 * warp + lane_index() / 4 + 8 * h;
-    if (store && lane_index() % 4 == 0 && row < t.s.q_length)
-      p.correction[query_index(p, t, t.head, row)] = -LN_2 * fast_log2(sum);
-  }
-}
+}  // namespace attention

@@ -10,7 +10,7 @@ typedef AttentionParams P;
       LABELLED(P, cu_k, "cu_seqlens of the keys", true), OPTIONAL(P, cu_cmp), OPTIONAL(P, seed),  \
       FIELD(P, block), LABELLED(P, left, "window[0]", false),                                     \
       LABELLED(P, right, "window[1]", false), FIELD(P, scale), FIELD(P, softcap),                 \
-      FIELD(P, dropout_p), FIELD(P, pool), FIELD(P, tokens)
+      FIELD(P, dropout_p), FIELD(P, pool), FIELD(P, tokens), OPTIONAL(P, lse_correction)
 
 ENTRY_POINT(attention_fwd, P, INPUTS, FIELD(P, o), OPTIONAL(P, lse))
 ENTRY_POINT(attention_bwd, P, INPUTS, FIELD(P, o), FIELD(P, lse), FIELD(P, dout), OPTIONAL(P, dlse),

@@ -15,12 +15,13 @@ from thinops._checks import check_tensor
 from thinops._dispatch import Gradients, Op, tensor_count
 from thinops._extension import C
 from thinops.nsa._compress import Blocks
-from thinops.ops.attention import Inputs, add_gradients
+from thinops.ops.attention import Inputs, Outputs, add_gradients
 
 Gates = tuple[Tensor | None, Tensor | None, Tensor | None]  # g_cmp, g_slc and g_swa
 Pair = tuple[Any, Any]
 
 ABSENT: Pair = (None, None)
+NO_BRANCH: Any = (None, None, None)
 _DIFFERENTIABLE = 8  # the inputs from q to v_cmp
 
 
@@ -37,8 +38,10 @@ class _Inputs(NamedTuple):
     v_cmp: Tensor | None
     o_cmp: Tensor | None
     lse_cmp: Tensor | None
+    correction_cmp: Tensor | None
     o_swa: Tensor | None
     lse_swa: Tensor | None
+    correction_swa: Tensor | None
     indices: Tensor
     counts: Tensor | None
     cu_q: Tensor | None
@@ -54,6 +57,19 @@ _TENSORS = tensor_count(_Inputs)
 _SELECTED = "q k v g_slc g_cmp g_swa o_cmp o_swa indices counts cu_q cu_k block scale"
 _Selection = namedtuple("_Selection", _SELECTED)  # type: ignore[misc]
 _selection_of = attrgetter(*_Selection._fields)
+
+
+def compression_inputs(q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> Inputs:
+    return Inputs(
+        q, k, v, cu_q=blocks.cu_q, cu_k=blocks.cu_k, cu_cmp=blocks.cu_cmp, right=0, scale=scale,
+        pool=blocks.size, tokens=blocks.tokens,
+    )  # fmt: skip
+
+
+def window_inputs(
+    q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float, size: int
+) -> Inputs:
+    return Inputs(q, k, v, cu_q=blocks.cu_q, cu_k=blocks.cu_k, left=size - 1, right=0, scale=scale)
 
 
 def _new_outputs(x: _Inputs, keep_own: bool) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -91,18 +107,18 @@ def _run_backward(
         dq=dq, dk=dk, dv=dv, dg_slc=dg_slc, dg_cmp=dg_cmp, dg_swa=dg_swa,
         do_cmp=do_cmp, delta_cmp=delta_cmp, do_swa=do_swa, delta_swa=delta_swa,
     )  # fmt: skip
-    causal = {"cu_q": x.cu_q, "cu_k": x.cu_k, "right": 0, "scale": x.scale}
+    blocks = Blocks(x.cu_q, x.cu_k, x.cu_cmp, x.k.shape[1], x.block)
     if do_cmp is not None:
         for gradient in (dk_cmp, dv_cmp):
             if gradient is not None:
                 gradient.zero_()
-        branch = Inputs(
-            x.q, x.k_cmp, x.v_cmp, cu_cmp=x.cu_cmp, pool=x.block, tokens=x.k.shape[1], **causal
-        )
-        add_gradients(branch, x.o_cmp, x.lse_cmp, do_cmp, delta_cmp, (dq, dk_cmp, dv_cmp))
+        branch = compression_inputs(x.q, x.k_cmp, x.v_cmp, blocks, x.scale)
+        outputs = (x.o_cmp, x.lse_cmp, x.correction_cmp)
+        add_gradients(branch, outputs, do_cmp, delta_cmp, (dq, dk_cmp, dv_cmp))
     if do_swa is not None:
-        branch = Inputs(x.q, x.k, x.v, left=x.window - 1, **causal)
-        add_gradients(branch, x.o_swa, x.lse_swa, do_swa, delta_swa, (dq, dk, dv))
+        branch = window_inputs(x.q, x.k, x.v, blocks, x.scale, x.window)
+        outputs = (x.o_swa, x.lse_swa, x.correction_swa)
+        add_gradients(branch, outputs, do_swa, delta_swa, (dq, dk, dv))
     return gradients
 
 
@@ -154,11 +170,11 @@ def select_and_mix(
     *,
     gates: Gates = (None, None, None),
     pooled: Pair = ABSENT,
-    compressed: Pair = ABSENT,
-    windowed: Pair = ABSENT,
+    compressed: Outputs = NO_BRANCH,
+    windowed: Outputs = NO_BRANCH,
     window: int = 0,
 ) -> Any:
-    """`compressed` and `windowed` are those branches' (o, lse), computed without gradients."""
+    """`compressed` and `windowed` are those branches' results of `forward_only`."""
     check_tensor("block_indices", indices)
     g_cmp, g_slc, g_swa = gates
     leaves = (q, k, v, g_slc, g_cmp, g_swa, *pooled)

@@ -15,10 +15,17 @@ from thinops._checks import (
     scale_or_default,
 )
 from thinops._dispatch import autocast, autocast_dtype
-from thinops.nsa._compress import Blocks, choose_blocks, compress_blocks
-from thinops.nsa._mix import ABSENT, Gates, select_and_mix
+from thinops.nsa._compress import Blocks, choose_blocks
+from thinops.nsa._mix import (
+    ABSENT,
+    NO_BRANCH,
+    Gates,
+    compression_inputs,
+    select_and_mix,
+    window_inputs,
+)
 from thinops.nsa._pool import pool_at, pooled_offsets, pooled_rows
-from thinops.ops.attention import attention
+from thinops.ops.attention import forward_only
 
 
 def sum_branches(
@@ -36,18 +43,13 @@ def sum_branches(
 ) -> Any:
     """`pooled` holds the compression branch's keys and values, if it has a gate."""
     g_cmp, g_slc, g_swa = gates
-    compressed = windowed = ABSENT
+    compressed = windowed = NO_BRANCH
     if g_cmp is not None:
-        k_cmp, v_cmp = pooled[0].detach(), pooled[1].detach()
-        compressed = compress_blocks(q.detach(), k_cmp, v_cmp, blocks, scale, True)
+        compressed = forward_only(compression_inputs(q, pooled[0], pooled[1], blocks, scale))
         if indices is None:
-            indices = choose_blocks(q, k_cmp, compressed[1], blocks, scale, slots)
+            indices = choose_blocks(q, pooled[0], compressed[1], blocks, scale, slots)
     if window > 0:
-        offsets = None if blocks.cu_q is None else (blocks.cu_q, blocks.cu_k)
-        windowed = attention(
-            q.detach(), k.detach(), v.detach(), window=(window - 1, 0), scale=scale,
-            cu_seqlens=offsets, return_lse=True,
-        )  # fmt: skip
+        windowed = forward_only(window_inputs(q, k, v, blocks, scale, window))
     return select_and_mix(
         q, k, v, indices, counts, blocks, scale, compressed=compressed, windowed=windowed,
         gates=(g_cmp, g_slc, g_swa if window > 0 else None), window=window,

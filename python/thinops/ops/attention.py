@@ -19,6 +19,7 @@ from thinops._extension import C
 from thinops.blocksparse import Layout
 
 Window = tuple[int | None, int | None]
+Outputs = tuple[Tensor, Any, Any]  # o, and if asked for lse and its correction (see attention.h)
 
 UNBOUNDED = -1
 
@@ -62,19 +63,20 @@ def _new_like(x: Tensor, width: int) -> Tensor:
     return x.new_empty((batch, rows, heads, width))
 
 
-def _new_outputs(x: Inputs, deterministic: bool, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+def _new_outputs(x: Inputs, deterministic: bool, with_lse: bool) -> Outputs:
     o = _new_like(x.q, x.v.shape[3])
     if not with_lse:
-        return o, None
+        return o, None, None
     batch, rows, heads, _ = o.shape
     strides = (heads * rows, 1, rows)  # kernels read one head's rows at a time
-    return o, o.new_empty_strided((batch, rows, heads), strides, dtype=torch.float32)
+    lse = o.new_empty_strided((batch, rows, heads), strides, dtype=torch.float32)
+    return o, lse, torch.empty_like(lse, dtype=o.dtype)
 
 
-def _run_forward(x: Inputs, deterministic: bool, with_lse: bool) -> tuple[Tensor, Tensor | None]:
-    o, lse = _new_outputs(x, deterministic, with_lse)
-    C.attention_fwd(x, o=o, lse=lse)
-    return o, lse
+def _run_forward(x: Inputs, deterministic: bool, with_lse: bool) -> Outputs:
+    o, lse, correction = outputs = _new_outputs(x, deterministic, with_lse)
+    C.attention_fwd(x, o=o, lse=lse, lse_correction=correction)
+    return outputs
 
 
 def _new_gradients(x: Inputs, wanted: Sequence[bool], *_: Any) -> Gradients:
@@ -94,6 +96,7 @@ def _run_backward(
     wanted: Sequence[bool],
     o: Tensor,
     lse: Tensor,
+    correction: Tensor | None,
     dout: Tensor,
     dlse: Tensor | None,
     deterministic: bool,
@@ -101,56 +104,66 @@ def _run_backward(
     dq, dk, dv, dmask = gradients = _new_gradients(x, wanted)
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     C.attention_bwd(
-        x, o=o, lse=lse, dout=dout, dlse=dlse, deterministic=deterministic,
-        dq=dq, dk=dk, dv=dv, dmask=dmask, accumulate=False,
+        x, o=o, lse=lse, lse_correction=correction, dout=dout, dlse=dlse,
+        deterministic=deterministic, dq=dq, dk=dk, dv=dv, dmask=dmask, accumulate=False,
     )  # fmt: skip
     return gradients
 
 
 _forward = Op(
-    "attention({group}, bool deterministic, bool with_lse) -> (Tensor, Tensor?)",
+    "attention({group}, bool deterministic, bool with_lse) -> (Tensor, Tensor?, Tensor?)",
     run=_run_forward,
     fake=_new_outputs,
     group=Inputs,
 )
 _backward = Op(
-    "attention_backward({group}, bool[] wanted, Tensor o, Tensor lse, Tensor dout, Tensor? dlse, "
-    "bool deterministic) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    "attention_backward({group}, bool[] wanted, Tensor o, Tensor lse, Tensor? correction, "
+    "Tensor dout, Tensor? dlse, bool deterministic) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     run=_run_backward,
     fake=_new_gradients,
     group=Inputs,
 )
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
+    if output[2] is not None:
+        ctx.mark_non_differentiable(output[2])
     ctx.save_for_backward(*inputs[:_TENSORS], *output)
     *ctx.numbers, ctx.deterministic, _ = inputs[_TENSORS:]
 
 
 def _differentiate(
-    ctx: Any, saved: tuple[Any, ...], dout: Tensor | None, dlse: Tensor | None
+    ctx: Any, saved: tuple[Any, ...], dout: Tensor | None, dlse: Tensor | None, _: Any
 ) -> Gradients:
-    *tensors, o, lse = saved
+    *tensors, o, lse, correction = saved
     _, _, _, mask, *_ = inputs = (*tensors, *ctx.numbers)
     if lse is None:  # the call was traced with inputs that needed no gradient
-        _, lse = _forward(*inputs, ctx.deterministic, True)
+        _, lse, correction = _forward(*inputs, ctx.deterministic, True)
     if dout is None:
         dout = o.new_zeros(()).expand_as(o)
     wanted = ctx.needs_input_grad[:4]
-    dq, dk, dv, dmask = _backward(*inputs, wanted, o, lse, dout, dlse, ctx.deterministic)
+    dq, dk, dv, dmask = _backward(
+        *inputs, wanted, o, lse, correction, dout, dlse, ctx.deterministic
+    )
     return dq, dk, dv, None if dmask is None else dmask.to(mask.dtype)
 
 
 _forward.differentiate(_save, _differentiate)
 
 
+def forward_only(x: Inputs) -> Outputs:
+    """For an operation that takes the derivative itself, with `add_gradients`."""
+    return _forward(x.q.detach(), x.k.detach(), x.v.detach(), *x[3:], False, True)
+
+
 def add_gradients(
-    x: Inputs, o: Tensor, lse: Tensor, dout: Tensor, delta: Tensor, gradients: Gradients
+    x: Inputs, outputs: Outputs, dout: Tensor, delta: Tensor, gradients: Gradients
 ) -> None:
     """For use inside a launcher: adds to dq, dk and dv. `delta` is each row's sum of dout * o."""
-    dq, dk, dv = gradients
+    (o, lse, correction), (dq, dk, dv) = outputs, gradients
     C.attention_bwd(
-        x, o=o, lse=lse, dout=dout, deterministic=torch.are_deterministic_algorithms_enabled(),
+        x, o=o, lse=lse, lse_correction=correction, dout=dout,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
         dq=dq, dk=dk, dv=dv, delta=delta, accumulate=True,
     )  # fmt: skip
 
@@ -214,7 +227,7 @@ def attend(
         block, left, 0 if causal else right, scale, 0.0 if softcap is None else softcap,
         dropout_p, pool, tokens, deterministic, with_lse,
     )  # fmt: skip
-    return outputs if return_lse else outputs[0]
+    return outputs[:2] if return_lse else outputs[0]
 
 
 def _window_sides(window: Window) -> list[int]:

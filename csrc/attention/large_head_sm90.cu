@@ -7,10 +7,13 @@
 // outputs are parked there too.
 #include "attention/producer_sm90.cuh"
 
+namespace attention {
+
 constexpr int ROWS = 128, COLUMNS = 128, PANEL = 64, PANEL_BYTES = 128 * PANEL * 2;
 constexpr int SLOTS = 6, BATCH = 32, HALF = 128, SLICE = 2 * HALF;
 constexpr int THREADS = 384, CONSUMERS = 256;
 constexpr int LAST_OF_BATCH = 256;  // a further bit of Step.flags
+using Panel = SharedTile<ROWS, PANEL>;
 
 // A slot holds a panel of each side in the first sweep, and two streamed panels in the others.
 struct Shared {
@@ -18,20 +21,20 @@ struct Shared {
   char staging[ROWS / 16][16 * PANEL * 2];
   float statistics[SLOTS][2 * COLUMNS];
   SharedStep steps[SLOTS];
-  Tile tiles[2];
-  Ring<2, true> tile_ring;
-  Ring<SLOTS, true> ring;
+  WorkTile tiles[2];
+  Pipeline<2> tile_pipeline;
+  Pipeline<SLOTS> ring;
 };
 
-// A step's part of the stash: its weights and, in FORWARD, the softmax's rescaling factors.
+// A step's part of the stash: its weights and, in FWD, the softmax's rescaling factors.
 constexpr int WEIGHT_VECTORS = COLUMNS / 16;
 template <Pass PASS>
-constexpr int STEP_VECTORS = KEYS_OWN ? 2 * WEIGHT_VECTORS : WEIGHT_VECTORS + (PASS == FORWARD);
+constexpr int STEP_VECTORS = KEYS_RESIDENT ? 2 * WEIGHT_VECTORS : WEIGHT_VECTORS + (PASS == FWD);
 
-// Several steps of stash, and the backward's two owned operands, do not fit in L2 beside the
+// Several steps of stash, and the backward's two resident operands, do not fit in L2 beside the
 // streamed side, which other blocks share. So they are marked to be evicted first.
 template <Pass PASS>
-DEVICE bool outgrows_cache(const Problem &p) {
+DEVICE bool outgrows_cache(const Params &p) {
   return p.stash_vectors > STEP_VECTORS<PASS>;
 }
 
@@ -39,19 +42,19 @@ DEVICE uint4 load_stash(const uint4 *from, bool streaming) {
   return streaming ? __ldcs(from) : __ldcg(from);
 }
 
-HOST_DEVICE int operand_width(const Problem &p, int operand) {
+HOST_DEVICE int operand_width(const Params &p, int operand) {
   return (int)side_operand(p, true, operand)->shape[3];
 }
 
 // How many panels make up S (operand 0) or dP, and how many columns an output has; 0 if unused.
 template <Pass PASS>
-DEVICE int score_panels(const Problem &p, int operand) {
+DEVICE int score_panels(const Params &p, int operand) {
   return operand == 0 || writes_output(p, PASS, 0) ? (operand_width(p, operand) + PANEL - 1) / PANEL
                                                    : 0;
 }
 
 template <Pass PASS>
-HOST_DEVICE int output_width(const Problem &p, int output) {
+HOST_DEVICE int output_width(const Params &p, int output) {
   return writes_output(p, PASS, output) ? operand_width(p, output) : 0;
 }
 
@@ -62,9 +65,9 @@ struct Counts {
 // Steps and their statistics ride with a step's first slot. Since every step takes a slot, and
 // consumers keep the last one until they are done with the step, SLOTS of them are enough.
 template <Pass PASS>
-DEVICE void load_scores(const HopperParams &params, Shared &shared, const Tile &tile,
+DEVICE void load_scores(const HopperParams &params, Shared &shared, const WorkTile &tile,
                         const Step &step, Counts *counts) {
-  const Problem &p = params.problem;
+  const Params &p = params.problem;
 #pragma unroll 1
   for (int operand = 0; operand < 2; operand++) {
 #pragma unroll 1
@@ -72,15 +75,15 @@ DEVICE void load_scores(const HopperParams &params, Shared &shared, const Tile &
       const uint32_t full = acquire(shared.ring, counts->slots);
       if (operand == 0 && panel == 0) {
         write_step(&shared.steps[counts->steps % SLOTS], step);
-        if (KEYS_OWN)
+        if (KEYS_RESIDENT)
           fetch_statistics<COLUMNS>(p, tile, step, shared.statistics[counts->steps % SLOTS]);
         counts->steps++;
       }
-      if (KEYS_OWN) mbarrier_arrive_after_copies(full);
+      if (KEYS_RESIDENT) mbarrier_arrive_after_copies(full);
       publish(full, 2 * PANEL_BYTES);
       char(*slot)[PANEL_BYTES] = shared.slots[counts->slots % SLOTS];
-      load_owned<PASS, ROWS, PANEL, 1>(params, tile, operand, panel * PANEL, slot[0], full,
-                                       PASS != FORWARD);
+      load_resident<PASS, ROWS, PANEL, 1>(params, tile, operand, panel * PANEL, slot[0], full,
+                                          PASS != FWD);
       load_streamed<PASS, COLUMNS, PANEL, 1>(params, tile, step, operand, panel * PANEL, slot[1],
                                              full);
     }
@@ -88,23 +91,23 @@ DEVICE void load_scores(const HopperParams &params, Shared &shared, const Tile &
 }
 
 template <Pass PASS>
-DEVICE void produce_tile(const HopperParams &params, Shared &shared, const Tile &tile,
+DEVICE void produce_tile(const HopperParams &params, Shared &shared, const WorkTile &tile,
                          Counts *counts) {
-  const Problem &p = params.problem;
-  Walk batch_start = begin_walk<PASS, ROWS>(p, tile);
+  const Params &p = params.problem;
+  BlockIterator batch_start = begin_blocks<PASS, ROWS>(p, tile);
   // Sweep -1 forms the weights. Sweep n serves slice n / 2 of output n % 2.
   for (int sweep = -1;;) {
-    Walk walk = batch_start;
+    BlockIterator blocks = batch_start;
     const int output = sweep & 1, first = sweep / 2 * SLICE;
     const int end = min(first + SLICE, output_width<PASS>(p, output));
     for (int n = 1; sweep < 0 || first < end; n++) {
-      Step step = next_step<PASS, ROWS, COLUMNS>(p, tile, &walk);
+      Step step = next_step<PASS, ROWS, COLUMNS>(p, tile, &blocks);
       if (n == BATCH || (step.flags & LAST_STEP)) step.flags |= LAST_OF_BATCH;
       if (sweep < 0) load_scores<PASS>(params, shared, tile, step, counts);
 #pragma unroll 1
       for (int column = first; sweep >= 0 && column < end; column += HALF, counts->slots++) {
         const uint32_t full = acquire(shared.ring, counts->slots);
-        if (KEYS_OWN) mbarrier_arrive_after_copies(full);
+        if (KEYS_RESIDENT) mbarrier_arrive_after_copies(full);
         publish(full, 2 * PANEL_BYTES);
         load_streamed<PASS, COLUMNS, PANEL, 2>(params, tile, step, output, column,
                                                shared.slots[counts->slots % SLOTS][0], full);
@@ -116,8 +119,8 @@ DEVICE void produce_tile(const HopperParams &params, Shared &shared, const Tile 
     const bool more =
         sweep / 2 * SLICE < output_width<PASS>(p, sweep & 1) || (sweep + 1) / 2 * SLICE < widest;
     if (more) continue;
-    if (walk.live == 0) return;
-    batch_start = walk, sweep = -1;
+    if (blocks.live == 0) return;
+    batch_start = blocks, sweep = -1;
   }
 }
 
@@ -126,8 +129,8 @@ DEVICE void produce(const HopperParams &params, Shared &shared) {
   Counts counts = {};
   int round = 0;
   for (unsigned tiles = 0;; tiles++) {
-    const Tile claimed = claim_tile<PASS, ROWS>(params.problem, &round);
-    const uint32_t full = acquire(shared.tile_ring, tiles);
+    const WorkTile claimed = claim_tile<PASS, ROWS>(params.problem, &round);
+    const uint32_t full = acquire(shared.tile_pipeline, tiles);
     if (lane_index() == 0) shared.tiles[tiles % 2] = claimed;
     publish(full, 0);
     if (claimed.row == NO_TILE) return;
@@ -135,7 +138,7 @@ DEVICE void produce(const HopperParams &params, Shared &shared) {
   }
 }
 
-// x = owned streamed'. The caller releases the last slot.
+// x = resident streamed'. The caller releases the last slot.
 template <typename T>
 DEVICE void multiply_panels(float (&x)[COLUMNS / 2], Shared &shared, int warp, int panels,
                             Counts *counts) {
@@ -143,13 +146,8 @@ DEVICE void multiply_panels(float (&x)[COLUMNS / 2], Shared &shared, int warp, i
   for (int panel = 0; panel < panels; panel++, counts->slots++) {
     await(shared.ring, counts->slots);
     const uint32_t slot = shared_address(shared.slots[counts->slots % SLOTS]);
-    const uint64_t a = matrix_descriptor(slot + warp / 4 * (PANEL_BYTES / 2)),
-                   b = matrix_descriptor(slot + PANEL_BYTES);
     wgmma_fence();
-#pragma unroll
-    for (int k = 0; k < PANEL / 16; k++) {
-      wgmma_shared<T, COLUMNS>(x, advance_descriptor(a, 32 * k), advance_descriptor(b, 32 * k));
-    }
+    start_gemm_nt<T>(x, from_row(Panel{slot}, warp / 4 * 64), Panel{slot + PANEL_BYTES}, true);
     wgmma_commit();
     wgmma_wait<1>();
     if (panel > 0) release(shared.ring, counts->slots - 1);
@@ -169,32 +167,33 @@ DEVICE void stash_weights(uint4 *to, const float *x, bool streaming) {
 
 // The first sweep's work on one step. Returns the step's flags.
 template <typename T, Pass PASS>
-DEVICE int weigh_step(const Problem &p, Shared &shared, const Tile &tile, int warp,
-                      Softmax *softmax, Statistics *stats, uint4 *stash, Counts *counts) {
+DEVICE int stash_step(const Params &p, Shared &shared, const WorkTile &tile, int warp,
+                      OnlineSoftmax *softmax, Statistics *stats, uint4 *stash, Counts *counts) {
   float s[COLUMNS / 2] = {}, dp[COLUMNS / 2] = {};
   multiply_panels<T>(s, shared, warp, score_panels<PASS>(p, 0), counts);
-  if (PASS != FORWARD && score_panels<PASS>(p, 1) > 0) {
+  if (PASS != FWD && score_panels<PASS>(p, 1) > 0) {
     release(shared.ring, counts->slots - 1);
     multiply_panels<T>(dp, shared, warp, score_panels<PASS>(p, 1), counts);
   }
   const Step step = read_step(shared.steps[counts->steps % SLOTS]);
   stats->columns = shared.statistics[counts->steps++ % SLOTS];
-  const Place at = {tile, step, warp};
+  const ScoreTile at = {tile, step, warp};
   const Visible visible = find_visible<PASS, COLUMNS>(p, at);
-  if constexpr (PASS == FORWARD) {
+  if constexpr (PASS == FWD) {
     release(shared.ring, counts->slots - 1);
-    update_maximum<T>(p, at, visible, softmax, s);
+    update_max<T>(p, at, visible, softmax, s);
     exponentiate(softmax, s);
     stash_weights<T>(stash, s, outgrows_cache<PASS>(p));
     const float *factors = softmax->rescale;
     __stcg(stash + WEIGHT_VECTORS * CONSUMERS,
            make_uint4(__float_as_uint(factors[0]), __float_as_uint(factors[1]), 0, 0));
   } else {
-    begin_gradient<PASS>(p, at, visible, *stats, s);
-    finish_gradient<T, PASS>(p, at, visible, stats, s, dp);
+    begin_gradient<PASS>(p, at, visible, stats, s);
+    finish_gradient<T, PASS>(p, at, visible, *stats, s, dp);
     release(shared.ring, counts->slots - 1);
     stash_weights<T>(stash, dp, outgrows_cache<PASS>(p));
-    if (KEYS_OWN) stash_weights<T>(stash + WEIGHT_VECTORS * CONSUMERS, s, outgrows_cache<PASS>(p));
+    if (KEYS_RESIDENT)
+      stash_weights<T>(stash + WEIGHT_VECTORS * CONSUMERS, s, outgrows_cache<PASS>(p));
   }
   return step.flags;
 }
@@ -203,7 +202,7 @@ DEVICE int weigh_step(const Problem &p, Shared &shared, const Tile &tile, int wa
 template <typename T, Pass PASS>
 DEVICE void replay_batch(float (&out)[2][HALF / 2], Shared &shared, const uint4 *stash, int steps,
                          bool both_halves, Counts *counts, bool streaming) {
-  constexpr int VECTORS = WEIGHT_VECTORS + (PASS == FORWARD);
+  constexpr int VECTORS = WEIGHT_VECTORS + (PASS == FWD);
   uint4 ahead[VECTORS];
 #pragma unroll
   for (int i = 0; i < VECTORS; i++) ahead[i] = load_stash(stash + i * CONSUMERS, streaming);
@@ -211,7 +210,7 @@ DEVICE void replay_batch(float (&out)[2][HALF / 2], Shared &shared, const uint4 
   for (int n = 1; n <= steps; n++) {
     Operand<T, COLUMNS> weights;
     memcpy(weights.words, ahead, sizeof weights);
-    if constexpr (PASS == FORWARD) {
+    if constexpr (PASS == FWD) {
       const float factors[2] = {__uint_as_float(ahead[VECTORS - 1].x),
                                 __uint_as_float(ahead[VECTORS - 1].y)};
       scale_rows(out[0], factors);
@@ -224,15 +223,10 @@ DEVICE void replay_batch(float (&out)[2][HALF / 2], Shared &shared, const uint4 
     for (int half = 0; half < 2; half++) {
       if (half == 1 && !both_halves) break;
       await(shared.ring, counts->slots);
-      const uint64_t b =
-          matrix_descriptor(shared_address(shared.slots[counts->slots % SLOTS]), PANEL_BYTES);
+      const SharedTile<COLUMNS, HALF> b = {shared_address(shared.slots[counts->slots % SLOTS])};
       hold_registers(out[half]);
       wgmma_fence();
-#pragma unroll
-      for (int cell = 0; cell < COLUMNS / CELL; cell++) {
-        wgmma_registers<T, HALF, true>(out[half], weights.words + 4 * cell,
-                                       advance_descriptor(b, cell * CELL * PANEL * 2));
-      }
+      start_gemm_nn(out[half], weights, b);
       wgmma_commit();
       wgmma_wait<0>();
       hold_registers(out[half]);
@@ -244,25 +238,21 @@ DEVICE void replay_batch(float (&out)[2][HALF / 2], Shared &shared, const uint4 
 constexpr int PARKED_VECTORS = SLICE / 8;  // per thread, for one slice
 
 template <typename T, Pass PASS>
-DEVICE void consume_tile(const HopperParams &params, Shared &shared, const Tile &tile, int warp,
+DEVICE void consume_tile(const HopperParams &params, Shared &shared, const WorkTile &tile, int warp,
                          Counts *counts) {
-  const Problem &p = params.problem;
+  const Params &p = params.problem;
   uint4 *stash = p.stash + ((int64_t)blockIdx.x * p.stash_vectors * CONSUMERS + threadIdx.x);
-  Softmax softmax = begin_softmax();
+  OnlineSoftmax softmax = begin_softmax();
   Statistics stats = begin_statistics<PASS>(p, tile, warp);
   for (bool first_batch = true, last_batch = false; !last_batch; first_batch = false) {
     int steps = 0, flags = 0;
     while (!(flags & LAST_OF_BATCH)) {
-      flags = weigh_step<T, PASS>(p, shared, tile, warp, &softmax, &stats,
+      flags = stash_step<T, PASS>(p, shared, tile, warp, &softmax, &stats,
                                   stash + steps++ * STEP_VECTORS<PASS> * CONSUMERS, counts);
     }
     last_batch = flags & LAST_STEP;
-    float factors[2];
-    if constexpr (PASS == FORWARD) {
-      finish_softmax(p, tile, warp, softmax, last_batch, factors);
-    } else {
-      finish_statistics<PASS>(p, tile, warp, stats, last_batch, factors);
-    }
+    float factors[2] = {p.scale, p.scale};
+    if constexpr (PASS == FWD) finish_rows(p, tile, warp, softmax, last_batch, factors);
 
     uint4 *parked = stash + BATCH * STEP_VECTORS<PASS> * CONSUMERS;
 #pragma unroll 1
@@ -276,8 +266,8 @@ DEVICE void consume_tile(const HopperParams &params, Shared &shared, const Tile 
         unpack_vector<float>(__ldcg(parked + i * CONSUMERS), &out[i / 16][i % 16 * 4]);
       }
       replay_batch<T, PASS>(out, shared,
-                            stash + (KEYS_OWN ? output * WEIGHT_VECTORS * CONSUMERS : 0), steps,
-                            first + HALF < width, counts, outgrows_cache<PASS>(p));
+                            stash + (KEYS_RESIDENT ? output * WEIGHT_VECTORS * CONSUMERS : 0),
+                            steps, first + HALF < width, counts, outgrows_cache<PASS>(p));
 #pragma unroll
       for (int i = 0; !last_batch && i < PARKED_VECTORS; i++) {
         __stcg(parked + i * CONSUMERS, pack_vector<float>(&out[i / 16][i % 16 * 4]));
@@ -286,7 +276,7 @@ DEVICE void consume_tile(const HopperParams &params, Shared &shared, const Tile 
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         if (!last_batch || first + half * HALF >= width) break;
-        if (!KEYS_OWN || output == 0) scale_rows(out[half], factors);
+        if (!KEYS_RESIDENT || output == 0) scale_rows(out[half], factors);
         store_output<T, PASS, HALF>(p, tile, warp, output, first + half * HALF, out[half],
                                     shared.staging[warp]);
       }
@@ -296,11 +286,11 @@ DEVICE void consume_tile(const HopperParams &params, Shared &shared, const Tile 
 
 template <typename T, Pass PASS>
 static __global__ void __launch_bounds__(THREADS, 1)
-    attention_wide(const __grid_constant__ HopperParams params) {
+    large_head_pass(const __grid_constant__ HopperParams params) {
   Shared &shared = *(Shared *)dynamic_shared();
   if (threadIdx.x == 0) {
-    init_ring(shared.tile_ring, CONSUMERS);
-    init_ring(shared.ring, CONSUMERS, KEYS_OWN);
+    init_pipeline(shared.tile_pipeline, 1 + STEP_WRITERS, CONSUMERS);
+    init_pipeline(shared.ring, 1 + STEP_WRITERS + 32 * KEYS_RESIDENT, CONSUMERS);
     fence_mbarrier_init();
   }
   __syncthreads();
@@ -314,22 +304,22 @@ static __global__ void __launch_bounds__(THREADS, 1)
     claim_registers<224>();
     Counts counts = {};
     for (unsigned tiles = 0;; tiles++) {
-      await(shared.tile_ring, tiles);
-      const Tile &tile = shared.tiles[tiles % 2];
+      await(shared.tile_pipeline, tiles);
+      const WorkTile &tile = shared.tiles[tiles % 2];
       if (__shfl_sync(ALL_LANES, tile.row, 0) == NO_TILE) break;
       consume_tile<T, PASS>(params, shared, tile, warp, &counts);
-      release(shared.tile_ring, tiles);
+      release(shared.tile_pipeline, tiles);
     }
   }
 }
 
 // Each thread has a batch of steps, and then the parked outputs.
 template <Pass PASS>
-static Status reserve_stash(Problem *p, const Call *call) {
+static Status reserve_stash(Params *p, const Call *call) {
   TRY(plan_schedule(p, PASS, ROWS, COLUMNS, call));
   const int64_t blocks = min64(p->schedule.items, call->multiprocessors);
-  const int64_t steps =
-      ceil_div(side_operand(*p, !KEYS_OWN, 0)->shape[1], COLUMNS) * (KEYS_OWN ? p->split_heads : 1);
+  const int64_t steps = ceil_div(side_operand(*p, !KEYS_RESIDENT, 0)->shape[1], COLUMNS) *
+                        (KEYS_RESIDENT ? p->split_heads : 1);
   const int64_t slices =
       ceil_div(output_width<PASS>(*p, 0), SLICE) + ceil_div(output_width<PASS>(*p, 1), SLICE);
   p->stash_vectors = (int)(min64(steps, BATCH) * STEP_VECTORS<PASS> +
@@ -337,22 +327,22 @@ static Status reserve_stash(Problem *p, const Call *call) {
   return scratch(call, blocks * p->stash_vectors * CONSUMERS * sizeof(uint4), (void **)&p->stash);
 }
 
-Status reserve_stash_sm90(Problem *p, Pass pass, const Call *call) {
-  if (pass == FORWARD) return reserve_stash<FORWARD>(p, call);
-  return pass == QUERY_GRADIENT ? reserve_stash<QUERY_GRADIENT>(p, call)
-                                : reserve_stash<KEY_GRADIENT>(p, call);
+Status reserve_stash_sm90(Params *p, Pass pass, const Call *call) {
+  if (pass == FWD) return reserve_stash<FWD>(p, call);
+  return pass == BWD_DQ ? reserve_stash<BWD_DQ>(p, call) : reserve_stash<BWD_DKDV>(p, call);
 }
 
 template <Pass PASS>
-static Status launch_wide(const Problem &p, const Call *call) {
+static Status launch_large_head(const Params &p, const Call *call) {
   HopperParams params = {{}, {}, p};
   Grid grid = {0, THREADS, sizeof(Shared), 0, true};
   TRY(plan_hopper(&params, PASS, ROWS, COLUMNS, PANEL, 1, call, &grid.blocks));
-  return WITH_HALF_TYPE(p.a.q.dtype, launch<attention_wide<T, PASS>>(call, grid, params));
+  return WITH_HALF_TYPE(p.a.q.dtype, launch<large_head_pass<T, PASS>>(call, grid, params));
 }
 
-Status attention_wide_sm90(const Problem &p, Pass pass, const Call *call) {
-  if (pass == FORWARD) return launch_wide<FORWARD>(p, call);
-  return pass == QUERY_GRADIENT ? launch_wide<QUERY_GRADIENT>(p, call)
-                                : launch_wide<KEY_GRADIENT>(p, call);
+Status large_head_sm90(const Params &p, Pass pass, const Call *call) {
+  if (pass == FWD) return launch_large_head<FWD>(p, call);
+  return pass == BWD_DQ ? launch_large_head<BWD_DQ>(p, call) : launch_large_head<BWD_DKDV>(p, call);
 }
+
+}  // namespace attention

@@ -1,9 +1,11 @@
 // Summarises the mask tensor as MaskTiles, so that the kernels skip what it hides and read a bit,
 // not an element, where it holds no biases. A block takes one tile and each warp eight rows of it.
 // A broadcast dimension has a single tile.
-#include "attention/problem.cuh"
+#include "attention/params.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/memory.cuh"
+
+namespace attention {
 
 constexpr int THREADS = 256;
 
@@ -70,7 +72,7 @@ static __global__ void __launch_bounds__(THREADS)
   if (threadIdx.x == 0) p.tiles.kinds[tile] = all;
 }
 
-Status summarise_mask(Problem *problem, const Call *call) {
+Status summarise_mask(Params *problem, const Call *call) {
   if (!given(&problem->a.mask)) return OK;
   MaskParams p = {problem->a.mask};
   int64_t count = 1;
@@ -88,3 +90,5 @@ Status summarise_mask(Problem *problem, const Call *call) {
   if (p.mask.dtype == BOOL) return launch<summarise_tile<bool>>(call, {count, THREADS}, p);
   return WITH_FLOAT_TYPE(p.mask.dtype, launch<summarise_tile<T>>(call, {count, THREADS}, p));
 }
+
+}  // namespace attention

@@ -1,72 +1,42 @@
 // Attention on CUDA: prepares the operands, divides the work and picks each pass's kernel.
-#include "attention/problem.cuh"
+#include "attention/params.cuh"
 #include "core/specialists.h"
 #include "cuda/device.h"
 #include "cuda/tensor_map.h"
 
-constexpr int64_t SECTION_BYTES = 4 << 20;  // of streamed operands, which should stay in L2
+using namespace attention;
+
 constexpr int64_t FUSED_LENGTH = 4096;
 
-Status plan_schedule(Problem *p, Pass pass, int rows, int columns, const Call *call) {
-  const AttentionParams &a = p->a;
-  const bool keys = pass == KEY_GRADIENT;
-  const int64_t length = side_operand(*p, keys, 0)->shape[1];
-  const int64_t tiles = given(&a.cu_q) ? packed_tile_count(keys ? &a.cu_cmp : &a.cu_q, length, rows)
-                                       : ceil_div(length, rows);
-  const int64_t heads = keys ? a.k.shape[2] * p->splits.value : a.q.shape[2],
-                lanes = a.q.shape[0] * heads;
-  REQUIRE(tiles * lanes <= INT32_MAX / 16, "q and k are too large: they make %lld tiles",
-          (long long)(tiles * lanes));
-
-  const int64_t head_bytes =
-      side_operand(*p, !keys, 0)->shape[1] * (a.k.shape[3] + a.v.shape[3]) * dtype_size(a.k.dtype);
-  const int64_t heads_cached = max64(SECTION_BYTES / head_bytes, 1);
-  const int64_t section =
-      min64(keys ? max64(heads_cached / p->split_heads, 1) : heads_cached * p->group.value, lanes);
-  // The last section needs enough tiles for the short ones to even out the long ones. Wide heads
-  // lose more to the cache than that gains.
-  const int64_t last_items = (is_wide(*p, pass) ? 128 : 256) * call->multiprocessors / rows;
-  const int64_t sections =
-      max64(lanes - max64(ceil_div(last_items, tiles), section), 0) / section + 1;
-  p->schedule = {(int)tiles,
-                 (int)(tiles * lanes),
-                 (int)sections,
-                 make_divisor(heads),
-                 make_divisor(section * tiles),
-                 make_divisor(section),
-                 make_divisor(lanes - (sections - 1) * section),
-                 nullptr};
-  p->granule = given(&a.pattern) ? (int)min64(a.block, columns) : columns;
-  return OK;
-}
-
-static bool on_hopper(const Problem &p, const Call *call) {
+static bool uses_wgmma(const Params &p, const Call *call) {
   const Tensor *const operands[] = {&p.a.q, &p.a.k, &p.a.v, &p.a.dout};
   for (const Tensor *t : operands) {
     if (given(t) && (!tma_can_address(t) || t->stride[1] * 2 >= MAX_PACKED_ROW_BYTES)) return false;
   }
-  return call->path == PATH_SM90 && p.a.q.dtype != F32 && !given(&p.a.seed);
+  return has_feature(call, FEATURE_WGMMA) && p.a.q.dtype != F32 && !given(&p.a.seed);
 }
 
 // Takes the pass's scratch, and zeroes the rows of its outputs that belong to no sequence.
-static Status prepare_pass(Problem *p, Pass pass, const Call *call) {
+static Status prepare_pass(Params *p, Pass pass, const Call *call) {
   for (int output = 0; output < 2; output++) {
     if (!writes_output(*p, pass, output)) continue;
     const Tensor *t = pass_output(*p, pass, output);
     p->output_vectors[output] = rows_are_vectors(t);
     if (adds_output(*p, pass)) continue;
-    TRY(fill_unpacked_rows(t, pass == KEY_GRADIENT ? &p->a.cu_cmp : &p->a.cu_q, 0, call));
+    TRY(fill_unpacked_rows(t, pass == BWD_DKDV ? &p->a.cu_cmp : &p->a.cu_q, 0, call));
   }
-  return on_hopper(*p, call) && is_wide(*p, pass) ? ON_SM90(reserve_stash_sm90(p, pass, call)) : OK;
+  return uses_wgmma(*p, call) && has_large_head(*p, pass)
+             ? ON_SM90(reserve_stash_sm90(p, pass, call))
+             : OK;
 }
 
-static Status run_pass(const Problem &p, Pass pass, const Call *call) {
-  if (!on_hopper(p, call)) return attention_sm80(p, pass, call);
-  if (is_wide(p, pass)) return ON_SM90(attention_wide_sm90(p, pass, call));
-  return ON_SM90(pass == FORWARD ? attention_fwd_sm90(p, call) : attention_bwd_sm90(p, pass, call));
+static Status run_pass(const Params &p, Pass pass, const Call *call) {
+  if (!uses_wgmma(p, call)) return generic_sm80(p, pass, call);
+  if (has_large_head(p, pass)) return ON_SM90(large_head_sm90(p, pass, call));
+  return ON_SM90(pass == FWD ? fwd_sm90(p, call) : bwd_two_pass_sm90(p, pass, call));
 }
 
-static Status prepare(Problem *p, const AttentionParams *a, const Call *call) {
+static Status prepare(Params *p, const AttentionParams *a, const Call *call) {
   *p = {*a};
   p->scale = (float)a->scale;
   p->softcap = (float)a->softcap;
@@ -77,7 +47,7 @@ static Status prepare(Problem *p, const AttentionParams *a, const Call *call) {
 
   if (a->pool > 1) p->a.left = UNBOUNDED, p->a.right = 0;
   if (a->pool == 1) p->a.tokens = a->k.shape[1];
-  p->plain = p->scale > 0 && p->softcap == 0 && !given(&a->slopes);
+  p->plain = a->q.dtype != F32 && p->scale > 0 && p->softcap == 0 && !given(&a->slopes);
   Tensor *const operands[] = {&p->a.q, &p->a.k, &p->a.v, &p->a.dout};
   TRY(cuda_align_all_rows(call, operands, COUNT_OF(operands)));
   return summarise_mask(p, call);
@@ -107,7 +77,7 @@ static AttentionParams with_heads_as_rows(AttentionParams a) {
   const Range keys = visible_keys(&a, &sequence, 0);
   if (keys.end <= keys.begin || !use_specialist(HEADS_AS_ROWS, true)) return a;
   keep_rows(&a.k, keys), keep_rows(&a.v, keys);
-  Tensor *const by_head[] = {&a.q, &a.o, &a.lse};
+  Tensor *const by_head[] = {&a.q, &a.o, &a.lse, &a.lse_correction};
   for (Tensor *t : by_head) lay_heads_along_rows(t, heads);
   a.left = a.right = UNBOUNDED, a.pool = 1;
   return a;
@@ -115,17 +85,18 @@ static AttentionParams with_heads_as_rows(AttentionParams a) {
 
 Status attention_fwd_cuda(const AttentionParams *params, const Call *call) {
   const AttentionParams viewed = with_heads_as_rows(*params), *a = &viewed;
-  Problem p;
+  Params p;
   TRY(prepare(&p, a, call));
 
-  TRY(prepare_pass(&p, FORWARD, call));
+  TRY(prepare_pass(&p, FWD, call));
+  TRY(fill_unpacked_rows(&a->lse_correction, &a->cu_q, 1, call));
   TRY(fill_unpacked_rows(&a->lse, &a->cu_q, -INFINITY, call));
-  return run_pass(p, FORWARD, call);
+  return run_pass(p, FWD, call);
 }
 
 // Few keys and large groups would leave most of the GPU idle. The groups are then split, and dk and
 // dv become scratch with a head for each part.
-static Status split_groups(Problem *p, const Call *call) {
+static Status split_groups(Params *p, const Call *call) {
   const int64_t *k = p->a.k.shape, tiles = k[0] * k[2] * ceil_div(k[1], 128);
   const int group = (int)p->group.value;
   int splits = 1;
@@ -141,16 +112,17 @@ static Status split_groups(Problem *p, const Call *call) {
 }
 
 // Each sequence pads the sums of dq to a multiple of 64 rows, so very short ones are left out.
-static bool can_fuse(const Problem &p, const Call *call) {
+static bool can_fuse(const Params &p, const Call *call) {
   const int64_t width = widest_head(p),
                 sequences = given(&p.a.cu_q) ? sequence_count(&p.a.cu_q) : 1;
-  return on_hopper(p, call) && !p.a.deterministic && !p.a.accumulate && !p.correction &&
+  const bool additive = given(&p.a.mask) && p.a.mask.dtype != BOOL;
+  return uses_wgmma(p, call) && !p.a.deterministic && !p.a.accumulate && !additive &&
          !given(&p.a.pattern) && width > MAX_FUSED_BWD / 2 && width <= MAX_FUSED_BWD &&
          p.a.q.shape[1] >= 32 * sequences;
 }
 
 // Whether the rows are long and many enough to repay the fused pass for its traffic in fp32 sums.
-static bool has_long_rows(const Problem &p) {
+static bool has_long_rows(const Params &p) {
   const int64_t sequences = given(&p.a.cu_q) ? max64(sequence_count(&p.a.cu_q), 1) : 1;
   const int64_t queries = p.a.q.shape[1] / sequences, keys = p.a.k.shape[1] / sequences;
   const int64_t middle = max64(keys - queries / 2, keys / 2);
@@ -158,40 +130,38 @@ static bool has_long_rows(const Problem &p) {
   return min64(queries, seen) >= FUSED_LENGTH;
 }
 
-static Status run_fused_pass(Problem queries, const Call *call) {
-  Problem keys = queries;
-  TRY(prepare_pass(&keys, KEY_GRADIENT, call));
-  TRY(prepare_pass(&queries, QUERY_GRADIENT, call));
+static Status run_fused_pass(Params queries, const Call *call) {
+  Params keys = queries;
+  TRY(prepare_pass(&keys, BWD_DKDV, call));
+  TRY(prepare_pass(&queries, BWD_DQ, call));
   TRY(compute_delta(queries, call));
-  return ON_SM90(attention_fused_sm90(queries, keys, call));
+  return ON_SM90(bwd_sm90(queries, keys, call));
 }
 
 Status attention_bwd_cuda(const AttentionParams *a, const Call *call) {
-  Problem p;
+  Params p;
   TRY(prepare(&p, a, call));
-  const bool additive = given(&a->mask) && a->mask.dtype != BOOL;
-  const bool query_pass = given(&a->dq) || additive, key_pass = given(&a->dk) || given(&a->dv);
-  const int64_t queries = element_count(&a->lse), floats = queries * (1 + additive);
-  TRY(scratch(call, floats * sizeof(float) + 2 * sizeof(int), (void **)&p.delta));
-  p.counters = (int *)(p.delta + floats);
-  if (additive) p.correction = p.delta + queries;
+  const bool query_pass = given(&a->dq), key_pass = given(&a->dk) || given(&a->dv);
+  const int64_t rows = element_count(&a->lse);
+  TRY(scratch(call, rows * sizeof(float) + 2 * sizeof(int), (void **)&p.delta));
+  p.counters = (int *)(p.delta + rows);
   if (query_pass && key_pass && can_fuse(p, call) &&
       use_specialist(FUSED_BACKWARD, has_long_rows(p)))
     return run_fused_pass(p, call);
 
   // The allocator relies on stream order, which an independent kernel does not keep. So all scratch
   // is taken before the delta kernel, which does.
-  Problem keys = p;
-  keys.independent = query_pass && !additive;
+  Params keys = p;
+  keys.independent = query_pass;
   if (key_pass) TRY(split_groups(&keys, call));
-  if (key_pass) TRY(prepare_pass(&keys, KEY_GRADIENT, call));
-  if (query_pass) TRY(prepare_pass(&p, QUERY_GRADIENT, call));
+  if (key_pass) TRY(prepare_pass(&keys, BWD_DKDV, call));
+  if (query_pass) TRY(prepare_pass(&p, BWD_DQ, call));
   TRY(compute_delta(p, call));
-  if (query_pass) TRY(run_pass(p, QUERY_GRADIENT, call));
-  if (key_pass) TRY(run_pass(keys, KEY_GRADIENT, call));
+  if (query_pass) TRY(run_pass(p, BWD_DQ, call));
+  if (key_pass) TRY(run_pass(keys, BWD_DKDV, call));
   if (keys.splits.value > 1 && given(&a->dk))
     TRY(sum_splits(&a->dk, &keys.a.dk, a->accumulate, call));
   if (keys.splits.value > 1 && given(&a->dv))
     TRY(sum_splits(&a->dv, &keys.a.dv, a->accumulate, call));
-  return given(&a->dmask) ? mask_gradient_sm80(p, call) : OK;
+  return given(&a->dmask) ? bias_bwd_sm80(p, call) : OK;
 }

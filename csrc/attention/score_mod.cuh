@@ -1,19 +1,36 @@
 // From a warp's fragment of products to logits: hiding, the soft cap and the biases.
 #pragma once
 
-#include "attention/walk.cuh"
+#include "attention/block_iterator.cuh"
+
+namespace attention {
 
 // A warp's 16 rows of one step.
-struct Place {
-  const Tile &tile;
+struct ScoreTile {
+  const WorkTile &tile;
   const Step &step;
   int warp;
 };
 
 // The lane's row in `half` of the fragment. Rows past the end repeat the last one.
 template <Pass PASS>
-DEVICE int own_row(const Tile &t, int warp, int half) {
-  return min(t.row + 16 * warp + lane_index() / 4 + 8 * half, side_length(t, KEYS_OWN) - 1);
+DEVICE int lane_row(const WorkTile &t, int warp, int half) {
+  return min(t.row + 16 * warp + lane_index() / 4 + 8 * half, side_length(t, KEYS_RESIDENT) - 1);
+}
+
+// A lane's elements lie in four columns of each cell. So that a warp works out a value for each
+// column only once, a lane takes those four, j = 0..3, of the cell that it describes in the Step.
+template <Pass PASS>
+DEVICE int lane_column(ScoreTile at, int j) {
+  return min(at.step.start + fragment_column(j / 2 * 4 + j % 2),
+             side_length(at.tile, !KEYS_RESIDENT) - 1);
+}
+
+DEVICE int column_in_cell(int i) { return i / 4 % 2 * 2 + i % 2; }
+
+template <typename Value>
+DEVICE Value from_column(Value own, int cell) {
+  return __shfl_sync(ALL_LANES, own, 4 * cell + lane_index() % 4);
 }
 
 struct Entry {
@@ -23,11 +40,11 @@ struct Entry {
 // Where element first + i lies in its sequence, `first` being a multiple of 4 and i below 4.
 // Padding maps to entries that exist.
 template <Pass PASS>
-DEVICE Entry entry_of(Place at, unsigned first, int i) {
-  const int row = own_row<PASS>(at.tile, at.warp, fragment_half(i));
+DEVICE Entry entry_of(ScoreTile at, unsigned first, int i) {
+  const int row = lane_row<PASS>(at.tile, at.warp, fragment_half(i));
   const int wanted = cell_start(at.step, first / 8) + (int)(first % 8 * 2) + fragment_column(i);
-  const int column = min(wanted, side_length(at.tile, !KEYS_OWN) - 1);
-  return KEYS_OWN ? Entry{column, row} : Entry{row, column};
+  const int column = min(wanted, side_length(at.tile, !KEYS_RESIDENT) - 1);
+  return KEYS_RESIDENT ? Entry{column, row} : Entry{row, column};
 }
 
 // For each of the lane's two rows, a bit for each of its elements in that row.
@@ -42,11 +59,11 @@ DEVICE uint32_t bits_before(int columns) {
 }
 
 template <Pass PASS, int N>
-DEVICE uint32_t bits_in_window(const Problem &p, Place at, int half) {
-  const Range range = visible_range<PASS>(p, at.tile, own_row<PASS>(at.tile, at.warp, half));
+DEVICE uint32_t bits_in_window(const Params &p, ScoreTile at, int half) {
+  const Range range = visible_range<PASS>(p, at.tile, lane_row<PASS>(at.tile, at.warp, half));
   const int start = cell_start(at.step, 0);
   Range columns = {range.begin - start, range.end - start};
-  if (RARELY(p.granule < N)) {  // gathered cells are in order, so a range stays a range
+  if (RARELY(p.mask_block < N)) {  // gathered cells are in order, so a range stays a range
     columns = {0, 0};
 #pragma unroll 1
     for (int cell = 0; cell < N / CELL; cell++) {
@@ -60,20 +77,20 @@ DEVICE uint32_t bits_in_window(const Problem &p, Place at, int half) {
 
 // The mask's bits for the lane's elements from the start of `cell` to the end of its tile.
 template <Pass PASS>
-DEVICE uint32_t bits_from_cell(const Problem &p, Place at, int half, int cell) {
-  const unsigned row = own_row<PASS>(at.tile, at.warp, half);
-  const unsigned column = min(cell_start(at.step, cell), side_length(at.tile, !KEYS_OWN) - 1);
+DEVICE uint32_t bits_from_cell(const Params &p, ScoreTile at, int half, int cell) {
+  const unsigned row = lane_row<PASS>(at.tile, at.warp, half);
+  const unsigned column = min(cell_start(at.step, cell), side_length(at.tile, !KEYS_RESIDENT) - 1);
   const uint64_t *words =
-      (KEYS_OWN ? p.mask.by_key : p.mask.by_query) +
+      (KEYS_RESIDENT ? p.mask.by_key : p.mask.by_query) +
       (uint64_t)mask_tile<PASS>(p, at.tile, at.step.head, row, column) * MASK_TILE;
   return __ldg((const uint16_t *)words + row % MASK_TILE * 4 + lane_index() % 4U) >>
          column % MASK_TILE / CELL * 4;
 }
 
 template <Pass PASS, int N>
-DEVICE uint32_t bits_in_mask(const Problem &p, Place at, int half) {
+DEVICE uint32_t bits_in_mask(const Params &p, ScoreTile at, int half) {
   uint32_t bits = 0;
-  if (RARELY(p.granule < N)) {
+  if (RARELY(p.mask_block < N)) {
 #pragma unroll 1
     for (int cell = 0; cell < N / CELL; cell++)
       bits |= (bits_from_cell<PASS>(p, at, half, cell) & 15) << 4 * cell;
@@ -86,7 +103,7 @@ DEVICE uint32_t bits_in_mask(const Problem &p, Place at, int half) {
 }
 
 template <Pass PASS, int N>
-DEVICE Visible find_visible(const Problem &p, Place at) {
+DEVICE Visible find_visible(const Params &p, ScoreTile at) {
   Visible visible = {{~0U, ~0U}};
   if (at.step.flags & GAPS) {
     visible.halves[0] = visible.halves[1] = __ballot_sync(ALL_LANES, at.step.warps >> at.warp & 1);
@@ -115,7 +132,7 @@ DEVICE void hide(float (&x)[COUNT], const Step &step, Visible visible, float val
 }
 
 // Whether a step's logits are just its products times a positive scale.
-DEVICE bool is_plain(const Problem &p, const Step &step) {
+DEVICE bool is_plain(const Params &p, const Step &step) {
   return p.plain && !(step.flags & SOME_BIASED);
 }
 
@@ -130,7 +147,7 @@ DEVICE float precise_tanh(float x) {
 // Adds term(entry) to each element. Unrolled, this rare work would be most of a kernel's code and
 // decide its register count, so the terms go through local memory.
 template <Pass PASS, int COUNT, typename Term>
-DEVICE void add_terms(float (&x)[COUNT], Place at, Term term) {
+DEVICE void add_terms(float (&x)[COUNT], ScoreTile at, Term term) {
   float4 terms[COUNT / 4];
 #pragma unroll 1
   for (int i = 0; i < COUNT; i += 4) {
@@ -144,20 +161,21 @@ DEVICE void add_terms(float (&x)[COUNT], Place at, Term term) {
   }
 }
 
-// Turns products into logits. `gradient`, if given, is multiplied by the cap's derivative.
+// Turns products into logits, rounded alike in every pass. `gradient`, if given, is multiplied by
+// the cap's derivative.
 template <typename T, Pass PASS, int COUNT>
-DEVICE void make_logits(const Problem &p, Place at, float (&s)[COUNT], float *gradient) {
+DEVICE void make_logits(const Params &p, ScoreTile at, float (&s)[COUNT], float *gradient) {
   if (p.softcap > 0) {
     const float inner = __fdividef(p.scale, p.softcap);
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
       const float t = precise_tanh<T>(s[i] * inner);
-      s[i] = p.softcap * t;
+      s[i] = __fmul_rn(p.softcap, t);
       if (gradient) gradient[i] *= 1 - t * t;
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) s[i] *= p.scale;
+    for (int i = 0; i < COUNT; i++) s[i] = __fmul_rn(s[i], p.scale);
   }
   const Tensor *slopes = &p.a.slopes, *mask = &p.a.mask;
   const bool biased = at.step.flags & SOME_BIASED;
@@ -170,13 +188,13 @@ DEVICE void make_logits(const Problem &p, Place at, float (&s)[COUNT], float *gr
   add_terms<PASS>(s, at, [&](Entry e) {
     const float bias =
         biased ? load_float(mask, plane + e.query * mask->stride[2] + e.key * mask->stride[3]) : 0;
-    return bias - slope * fabsf((float)(e.query + at.tile.s.shift - e.key));
+    return fmaf(-slope, fabsf((float)(e.query + at.tile.s.shift - e.key)), bias);
   });
 }
 
 // A bit for each of the lane's 32 elements that dropout keeps.
 template <Pass PASS>
-DEVICE uint32_t find_kept(const Problem &p, Place at) {
+DEVICE uint32_t find_kept(const Params &p, ScoreTile at) {
   uint32_t kept = 0;
 #pragma unroll 1
   for (int i = 0; given(&p.a.seed) && i < 32; i++) {
@@ -189,9 +207,11 @@ DEVICE uint32_t find_kept(const Problem &p, Place at) {
   return kept;
 }
 
-DEVICE void apply_dropout(const Problem &p, float (&x)[32], uint32_t kept) {
+DEVICE void apply_dropout(const Params &p, float (&x)[32], uint32_t kept) {
   if (!given(&p.a.seed)) return;
   const float boost = fast_reciprocal((float)(1 - p.a.dropout_p));
 #pragma unroll
   for (int i = 0; i < 32; i++) x[i] = kept >> i & 1 ? x[i] * boost : 0;
 }
+
+}  // namespace attention

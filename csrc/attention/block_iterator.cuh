@@ -1,0 +1,166 @@
+// The block iterator: which parts of the streamed side a tile must visit.
+//
+// The streamed side is cut into *mask blocks*: a step's width, or the pattern's block if that is
+// less. A warp inspects 32 of them at a time, drops those that the window, the pattern or the mask
+// hides from the whole tile, and gathers the rest into steps. A *cell* is 16 columns of a step.
+#pragma once
+
+#include "attention/scheduler.cuh"
+
+namespace attention {
+
+constexpr int CELL = 16;  // columns
+
+// Step.flags. The low bits are the MaskKinds of the step's tiles of the mask.
+enum {
+  EDGE = 8,   // the window or the sequence ends within the step
+  GAPS = 16,  // the pattern hides some of its cells from some rows
+  PARTIAL = EDGE | GAPS | SOME_HIDDEN,
+  FIRST_HALF_LIVE = 32,  // rows 0..63 see something
+  SECOND_HALF_LIVE = 64,
+  LAST_STEP = 128,
+};
+
+// Held across a warp: lanes 4c to 4c + 3 describe cell c of the step's columns.
+struct Step {
+  int start;  // the cell's first position in its sequence; at or past the end for padding
+  int warps;  // a bit for each 16 rows of the tile to which the pattern shows the cell
+  int flags;  // the same in every lane, like `head`
+  int head;   // the query head
+};
+
+// visible_keys or visible_queries, without branches. Rows past the end repeat the last one.
+template <Pass PASS>
+DEVICE Range visible_range(const Params &p, const WorkTile &t, int row) {
+  const int left = (int)p.a.left, right = (int)p.a.right, shift = t.s.shift;
+  row = min(row, side_length(t, KEYS_RESIDENT) - 1);
+  if (KEYS_RESIDENT)
+    return clipped_range((int)((row + 1) * p.pool.value - 1 - shift - right),
+                         row - shift + left + 1, t.s.q_length);
+  return clipped_range(row + shift - left, divide(max(row + shift + right + 1, 0), p.pool),
+                       t.s.k_length);
+}
+
+template <Pass PASS>
+DEVICE unsigned mask_tile(const Params &p, const WorkTile &t, int head, unsigned row,
+                          unsigned column) {
+  const int *stride = p.mask.stride;
+  return t.s.batch * stride[0] + head * stride[1] +
+         row / MASK_TILE * stride[KEYS_RESIDENT ? 3 : 2] +
+         column / MASK_TILE * stride[KEYS_RESIDENT ? 2 : 3];
+}
+
+// Step.warps for the cell at `column`. Rows past the end repeat the last one.
+template <Pass PASS, int ROWS>
+DEVICE int pattern_warps(const Params &p, const WorkTile &t, int head, int column) {
+  const Tensor *pattern = &p.a.pattern;
+  if (!RARELY(given(pattern))) return (1 << ROWS / 16) - 1;
+  const int shift = p.block_shift, last = side_length(t, KEYS_RESIDENT) - 1;
+  const bool *line = (const bool *)pattern->data + head * pattern->stride[0] +
+                     (column >> shift) * pattern->stride[KEYS_RESIDENT ? 1 : 2];
+  int warps = 0;
+#pragma unroll
+  for (int w = 0; w < ROWS / 16; w++) {
+    warps |= line[(int64_t)(min(t.row + 16 * w, last) >> shift) *
+                  (KEYS_RESIDENT ? 1 : (int)pattern->stride[1])]
+             << w;
+  }
+  return warps;
+}
+
+// Flags for a mask block, with its Step.warps in the next byte; 0 if the tile sees none of it.
+template <Pass PASS, int ROWS>
+DEVICE int inspect_mask_block(const Params &p, const WorkTile &t, int head, int start) {
+  const int warps = pattern_warps<PASS, ROWS>(p, t, head, start), end = start + p.mask_block;
+  int kinds[2] = {SOME_SHOWN, SOME_SHOWN}, flags = 0;
+#pragma unroll
+  for (int half = 0; p.mask.kinds && half < ROWS / 64; half++) {
+    const int row = min(t.row + 64 * half, side_length(t, KEYS_RESIDENT) - 1);
+    kinds[half] =
+        p.mask.kinds[mask_tile<PASS>(p, t, head, row, start)] |
+        p.mask
+            .kinds[mask_tile<PASS>(p, t, head, row, min(end, side_length(t, !KEYS_RESIDENT)) - 1)];
+  }
+#pragma unroll
+  for (int half = 0; half < ROWS / 64; half++) {
+    const int row = t.row + 64 * half, shown = warps >> 4 * half & 15;
+    const Range top = visible_range<PASS>(p, t, row), bottom = visible_range<PASS>(p, t, row + 63);
+    const bool live = row < side_length(t, KEYS_RESIDENT) && shown && (kinds[half] & SOME_SHOWN) &&
+                      start < bottom.end && end > top.begin;
+    flags |= kinds[half] | (live ? FIRST_HALF_LIVE << half : 0) | (shown != 15 ? GAPS : 0) |
+             (start < bottom.begin || end > top.end ? EDGE : 0);
+  }
+  return flags & (FIRST_HALF_LIVE | SECOND_HALF_LIVE) ? flags | warps << 8 : 0;
+}
+
+struct BlockIterator {
+  int head, heads_left;
+  int first, end;  // the positions that the window allows
+  int base;        // where the 32 inspected mask blocks start
+  unsigned live;   // those of them still to visit
+  int inspected;   // this lane's result of inspect_mask_block
+};
+
+// Moves on until there is a live mask block, or nothing left.
+template <Pass PASS, int ROWS>
+DEVICE void refill(const Params &p, const WorkTile &t, BlockIterator *blocks) {
+  while (blocks->live == 0) {
+    blocks->base += 32 * p.mask_block;
+    if (blocks->base >= blocks->end) {
+      if (!KEYS_RESIDENT || blocks->heads_left == 0) return;
+      blocks->head++, blocks->heads_left--, blocks->base = blocks->first;
+    }
+    const int start = blocks->base + lane_index() * p.mask_block;
+    blocks->inspected =
+        start < blocks->end ? inspect_mask_block<PASS, ROWS>(p, t, blocks->head, start) : 0;
+    blocks->live = __ballot_sync(ALL_LANES, blocks->inspected != 0);
+  }
+}
+
+template <Pass PASS, int ROWS>
+DEVICE BlockIterator begin_blocks(const Params &p, const WorkTile &t) {
+  const int heads = KEYS_RESIDENT ? p.split_heads : 1;
+  const int first = visible_range<PASS>(p, t, t.row).begin & -p.mask_block;
+  const int end = visible_range<PASS>(p, t, t.row + ROWS - 1).end;
+  return {t.head * heads, heads - 1, first, end, first - 32 * p.mask_block, 0, 0};
+}
+
+// A tile that sees nothing still gets one step, all padding.
+template <Pass PASS, int ROWS, int COLUMNS>
+DEVICE Step next_step(const Params &p, const WorkTile &t, BlockIterator *blocks) {
+  const unsigned column = lane_index() / 4U * CELL % COLUMNS;
+  Step step = {side_length(t, !KEYS_RESIDENT), 0, 0, 0};
+#pragma unroll 1
+  for (unsigned filled = 0;; filled += p.mask_block) {
+    refill<PASS, ROWS>(p, t, blocks);
+    if (filled == 0) step.head = blocks->head;
+    if (filled == COLUMNS || blocks->live == 0 || blocks->head != step.head) {
+      step.flags |= (filled < COLUMNS ? GAPS : 0) | (blocks->live == 0 ? LAST_STEP : 0);
+      return step;
+    }
+    const int index = __ffs(blocks->live) - 1;
+    const int inspected = __shfl_sync(ALL_LANES, blocks->inspected, index);
+    if (column - filled < (unsigned)p.mask_block) {
+      step.start = blocks->base + index * p.mask_block + (int)(column - filled);
+      step.warps = inspected >> 8;
+    }
+    step.flags |= inspected & 0xff;
+    blocks->live &= blocks->live - 1;
+  }
+}
+
+DEVICE int cell_start(const Step &step, int cell) {
+  return __shfl_sync(ALL_LANES, step.start, 4 * cell);
+}
+
+template <Pass PASS>
+DEVICE int resident_head(const Params &p, const WorkTile &t) {
+  return KEYS_RESIDENT ? divide(t.head, p.splits) : t.head;
+}
+
+template <Pass PASS>
+DEVICE int streamed_head(const Params &p, const Step &step) {
+  return KEYS_RESIDENT ? step.head : divide(step.head, p.group);
+}
+
+}  // namespace attention
