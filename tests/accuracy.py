@@ -69,7 +69,7 @@ def _evaluate(function, inputs, incoming):
     }
 
 
-def compare(function, reference, *inputs, noise=0.0):
+def compare(function, reference, *inputs, noise=0.0, gradient_factor=3):
     """Holds `function(*inputs)`, and its gradient for every floating input, to the rule.
 
     The result is a tensor or a tuple, whose None entries are skipped. Returns the outputs.
@@ -83,5 +83,7 @@ def compare(function, reference, *inputs, noise=0.0):
         assert_accurate(f"output {i}", *results, noise=noise)
     for i, grad in grads.items():
         assert grad.dtype == inputs[i].dtype
-        assert_accurate(f"gradient {i}", grad, exact_grads[i], plain_grads[i], 3, noise)
+        assert_accurate(
+            f"gradient {i}", grad, exact_grads[i], plain_grads[i], gradient_factor, noise
+        )
     return outputs

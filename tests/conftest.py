@@ -27,6 +27,8 @@ hypothesis.settings.load_profile("thinops")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail where there is no GPU")
     parser.addoption("--emulate", action="store_true", help="run CUDA kernels in the emulator")
+    parser.addoption("--fuzz-seconds", type=float, default=4, help="for test_model_like.py")
+    parser.addoption("--fuzz-seed", type=int, default=0, help="the first seed that it draws from")
 
 
 def pytest_configure(config):
