@@ -8,7 +8,9 @@ from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from tools import extension
+from tools import extension, toolchain
+
+toolchain.check_python()  # before setuptools refuses the wheel's tag
 
 
 class BuildExtension(build_ext):  # type: ignore[misc]

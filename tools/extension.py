@@ -79,6 +79,7 @@ def build_module(
 
 
 def build(target: Path = IN_PLACE) -> None:
+    toolchain.check_python()
     nvcc = toolchain.find_nvcc()
     cuda = toolchain.Cuda(nvcc) if nvcc else None
     c_command = toolchain.c_command(cuda.defines() if cuda else [])

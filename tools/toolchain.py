@@ -1,5 +1,6 @@
 """Which compilers build the extension, and with which flags."""
 
+import ctypes
 import os
 import re
 import shlex
@@ -12,11 +13,23 @@ from pathlib import Path
 import numpy
 
 DEFAULT_ARCHITECTURES = "8.0+PTX;9.0a"
+# torch's names. Where one starts with another, the longer comes first.
 ARCHITECTURE_NAMES = {
+    "Kepler+Tesla": "3.7",
+    "Kepler": "3.5+PTX",
+    "Maxwell+Tegra": "5.3",
+    "Maxwell": "5.0;5.2+PTX",
+    "Pascal": "6.0;6.1+PTX",
+    "Volta+Tegra": "7.2",
+    "Volta": "7.0+PTX",
+    "Turing": "7.5+PTX",
+    "Ampere+Tegra": "8.7",
     "Ampere": "8.0;8.6+PTX",
     "Ada": "8.9+PTX",
     "Hopper": "9.0+PTX",
-    "Blackwell": "10.0;12.0+PTX",
+    "Blackwell+Tegra": "11.0",
+    "Blackwell": "10.0;10.3;12.0;12.1+PTX",
+    "Rubin": "10.7+PTX",
 }
 HOPPER = "90a"
 
@@ -40,9 +53,25 @@ class Architecture:
         return [f"-gencode=arch=compute_{self.name},code=sm_{self.name}"] + [ptx] * self.ptx
 
 
+def native_architectures() -> str:
+    """Those of the visible GPUs, the newest with its PTX, or the default if there is none."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return DEFAULT_ARCHITECTURES
+    count, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
+        return DEFAULT_ARCHITECTURES
+    found = set()
+    for device in range(count.value):
+        driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), device)
+        found.add((major.value, minor.value))
+    return ";".join("{}.{}".format(*capability) for capability in sorted(found)) + "+PTX"
+
+
 def parse_architectures(text: str) -> list[Architecture]:
     """Reads TORCH_CUDA_ARCH_LIST. 9.0 means 9.0a, and entries before 8.0 are dropped."""
-    entries = text
+    entries = native_architectures() if text.strip() == "native" else text
     for name, meaning in ARCHITECTURE_NAMES.items():
         entries = entries.replace(name, meaning)
     wants_ptx: dict[tuple[int, str], bool] = {}
@@ -57,6 +86,24 @@ def parse_architectures(text: str) -> list[Architecture]:
     if not wants_ptx:
         raise ValueError(f"TORCH_CUDA_ARCH_LIST needs an entry of 8.0 or newer, got {text!r}")
     return sorted(Architecture(*key, ptx) for key, ptx in wants_ptx.items())
+
+
+def within_toolkit(architectures: list[Architecture], known: list[int]) -> list[Architecture]:
+    """Replaces those that nvcc does not know by the newest before them, with its PTX."""
+    entries = []
+    for a in architectures:
+        older = max((number for number in known if number <= a.capability), default=a.capability)
+        suffix = a.suffix + "+PTX" * a.ptx if older == a.capability else "+PTX"
+        entries.append(f"{older // 10}.{older % 10}{suffix}")
+    return parse_architectures(";".join(entries))
+
+
+def check_python() -> None:
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise RuntimeError(
+            "thinops cannot be built for free-threaded Python, which lacks the stable ABI that it "
+            "uses. Use a Python with the GIL"
+        )
 
 
 def find_nvcc() -> str | None:
@@ -100,9 +147,11 @@ class Cuda:
 
     def __init__(self, nvcc: str) -> None:
         self.nvcc = nvcc
-        self.architectures = parse_architectures(
+        wanted = parse_architectures(
             os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES
         )
+        known = re.findall(r"compute_(\d+)", self._ask("--list-gpu-arch"))
+        self.architectures = within_toolkit(wanted, list(map(int, known)))
         self.hopper = [Architecture(90, "a", False)] * any(
             a.name == HOPPER for a in self.architectures
         )

@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import re
 from collections.abc import Iterator
 
 import torch
@@ -19,12 +20,28 @@ WITHOUT_NVCC = (
 )
 
 
+def can_run(architectures: str, capability: int) -> bool:
+    """Machine code serves its own major version from its minor one on, and PTX all later GPUs."""
+    for number, suffix, ptx in re.findall(r"sm_(\d+)([af]?)(\+PTX)?", architectures):
+        built = int(number)
+        same_family = built // 10 == capability // 10 and suffix != "a"
+        if built == capability or (built < capability and (ptx or same_family)):
+            return True
+    return False
+
+
 def describe_gpu(index: int) -> str:
+    major, minor = torch.cuda.get_device_capability(index)
+    architectures, _ = C.build_info()
     try:
         path = f"the {C.cuda_path(index)} path"
     except RuntimeError as error:
         path = f"unusable: {error}"
-    major, minor = torch.cuda.get_device_capability(index)
+    if architectures and major >= 8 and not can_run(architectures, 10 * major + minor):
+        path = (
+            f"unusable: thinops was built for {architectures}, which this GPU cannot run. "
+            f"Reinstall it with {major}.{minor} in TORCH_CUDA_ARCH_LIST"
+        )
     return f"{torch.cuda.get_device_name(index)} (compute capability {major}.{minor}), {path}"
 
 

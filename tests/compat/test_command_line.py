@@ -96,3 +96,19 @@ def test_info(monkeypatch, capsys):
 def test_info_names_the_fix_for_a_build_without_nvcc(monkeypatch):
     monkeypatch.setattr(command_line.C, "build_info", lambda: ("", ""))
     assert "put nvcc on PATH" in dict(command_line.information())["CUDA kernels"]
+
+
+@pytest.mark.parametrize(
+    ("built", "capability", "usable"),
+    [
+        ("sm_90a", (8, 0), False), ("sm_90a", (10, 0), False), ("sm_90a", (9, 0), True),
+        ("sm_90a+PTX", (12, 0), True), ("sm_80", (8, 9), True), ("sm_86+PTX", (8, 0), False),
+        ("sm_80", (9, 0), False), ("sm_100a", (10, 3), False), ("sm_100f", (10, 3), True),
+    ],
+)  # fmt: skip
+def test_info_says_whether_the_build_runs_on_a_gpu(monkeypatch, built, capability, usable):
+    monkeypatch.setattr(command_line.C, "build_info", lambda: (built, "13.0"))
+    monkeypatch.setattr(command_line.C, "cuda_path", lambda _: "sm80")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A GPU")
+    assert ("unusable" not in command_line.describe_gpu(0)) == usable

@@ -1,9 +1,11 @@
 """The choice of architectures, and incremental rebuilds."""
 
 import os
+import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 
 from tools import extension, toolchain
 
@@ -17,6 +19,8 @@ from tools import extension, toolchain
         (" 12.0f, 8.6 ;10.0a; ", "sm_86 sm_100a sm_120f"),
         ("7.0 7.5 8.0+PTX", "sm_80+PTX"),
         ("Ampere;Hopper", "sm_80 sm_86+PTX sm_90a+PTX"),
+        ("Turing;Ampere", "sm_80 sm_86+PTX"),
+        ("Volta+Tegra Ampere+Tegra Blackwell+Tegra", "sm_87 sm_110"),
     ],
 )
 def test_architectures(text, expected):
@@ -27,6 +31,25 @@ def test_architectures(text, expected):
 def test_bad_architectures(text):
     with pytest.raises(ValueError, match="TORCH_CUDA_ARCH_LIST needs"):
         toolchain.parse_architectures(text)
+
+
+def test_native_architectures():
+    found = sorted({torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())})
+    listed = ";".join(f"{major}.{minor}" for major, minor in found) + "+PTX"
+    expected = listed if found else toolchain.DEFAULT_ARCHITECTURES
+    assert toolchain.parse_architectures("native") == toolchain.parse_architectures(expected)
+
+
+def test_architectures_that_the_toolkit_does_not_know():
+    wanted = toolchain.parse_architectures("8.6;Blackwell")
+    built = toolchain.within_toolkit(wanted, [80, 86, 90, 100, 120])
+    assert " ".join(map(str, built)) == "sm_86 sm_100+PTX sm_120+PTX"
+
+
+def test_free_threaded_python_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setitem(sysconfig.get_config_vars(), "Py_GIL_DISABLED", 1)
+    with pytest.raises(RuntimeError, match="cannot be built for free-threaded Python"):
+        extension.build(tmp_path / "m.so")
 
 
 def test_ptx_is_of_the_plain_architecture():
