@@ -207,3 +207,24 @@ def test_the_names_are_served():
         assert (softmax, axial_2d_pattern) == (blocksparse.softmax, xformers.axial_2d_pattern)
     finally:
         compat.uninstall()
+
+
+BUILDERS = ["causal", "sliding_window", "longformer", "bigbird", "fixed", "variable"]
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_the_size_limit(name):
+    for length, heads in ((2**20, 1), (2**18, 16), (2**62, 1)):
+        with pytest.raises(ValueError, match=r"fewer than 2\^32 blocks"):
+            getattr(layouts, name)(length, 16, heads=heads)
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_no_tensor_but_the_pattern_is_large(name):
+    with torch.profiler.profile(
+        profile_memory=True, activities=[torch.profiler.ProfilerActivity.CPU]
+    ) as profile:
+        layout = getattr(layouts, name)(2**16, 16)
+    sizes = sorted(event.self_cpu_memory_usage for event in profile.events())
+    assert layout.shape == (1, 4096, 4096)
+    assert sizes[-1] == 4096**2 and sizes[-2] <= 4096**2 // 4

@@ -24,8 +24,19 @@ class Layout:
     """
 
     def __init__(self, pattern: PatternLike, block: int) -> None:
-        self._block = as_block(block)
-        self._plans = plans_for(_as_bools(pattern), self._block)
+        block = as_block(block)
+        self._adopt(_as_bools(pattern), block)
+
+    @classmethod
+    def _owning(cls, pattern: Pattern, block: int) -> "Layout":
+        """Without a copy, from a contiguous [H, R, C] array that nobody else holds."""
+        layout = cls.__new__(cls)
+        layout._adopt(pattern, block)
+        return layout
+
+    def _adopt(self, pattern: Pattern, block: int) -> None:
+        self._block = block
+        self._plans = plans_for(pattern, block)
         self._key = self._plans.key
         heads, rows, columns = self._plans.pattern.shape
         self._shape, self._nnz = (heads, rows, columns), self._plans.nnz
@@ -113,9 +124,10 @@ def _as_bools(pattern: PatternLike) -> Pattern:
     if pattern.ndim not in (2, 3):
         raise ValueError(f"layout must have shape [H, R, C] or [R, C], got {pattern.shape}")
     # An additive mask of 0 and -inf would otherwise be read upside down.
-    if not (pattern >= 0).all():
+    if pattern.dtype.kind in "if" and not pattern.min(initial=0) >= 0:
         raise ValueError("layout must hold 0 for absent and 1 for stored blocks, got NaN or < 0")
-    return np.array(pattern != 0, np.bool_, order="C", ndmin=3)
+    bools: Pattern = np.not_equal(pattern, False, order="C")
+    return bools if bools.ndim == 3 else bools[None]
 
 
 def _pattern_itself(pattern: Pattern, block: int) -> tuple[Pattern]:

@@ -104,7 +104,9 @@ def _is_thin(pattern: Pattern) -> bool:
 
 def _number_blocks(pattern: Pattern) -> NDArray[np.int32]:
     rows = pattern.reshape(pattern.shape[0] * pattern.shape[1], pattern.shape[2])
-    return np.where(rows, rows.cumsum().reshape(rows.shape) - 1, -1).astype(np.int32)
+    numbers = np.full(rows.shape, -1, np.int32)
+    numbers[rows] = np.arange(np.count_nonzero(rows), dtype=np.int32)
+    return numbers
 
 
 def _plan_transposed(pattern: Pattern, block: int) -> Plan:

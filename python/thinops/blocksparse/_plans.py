@@ -95,7 +95,7 @@ def _upload(plan: Plan, device: torch.device) -> Plan:
 
 def plans_for(pattern: Pattern, block: int) -> Plans:
     """Takes ownership of `pattern`, a contiguous [H, R, C] array."""
-    digest = hashlib.sha256(np.packbits(pattern).tobytes()).hexdigest()[:32]
+    digest = hashlib.sha256(np.packbits(pattern).data).hexdigest()[:32]
     key = "x".join(map(str, (*pattern.shape, block, digest)))
     return _alive.setdefault(key, Plans(key, pattern, block))
 

@@ -5,6 +5,7 @@
 """
 
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -16,11 +17,13 @@ from thinops.blocksparse._patterns import as_count
 
 __all__ = ["bigbird", "causal", "fixed", "from_mask", "longformer", "sliding_window", "variable"]
 
+_MAX_BLOCKS = 2**32  # the pattern takes a byte for each
+
 
 def causal(length: int, block: int, *, heads: int = 1) -> Layout:
     """The blocks on and below the diagonal."""
     n = _side(length, block, heads)
-    return _finish(_patterns.band(n, n, 0), block, heads)
+    return _finish(_patterns.band(heads, n, n, 0), block)
 
 
 def sliding_window(
@@ -64,12 +67,10 @@ def bigbird(
 ) -> Layout:
     """`longformer`, and `random_blocks` drawn in each row, which may fall on its blocks."""
     n = _side(length, block, heads)
-    pattern = (
-        _patterns.band(n, as_count("radius", radius), radius)
-        | _patterns.lines(n, _listed(global_blocks), rows=True)
-        | _patterns.random_blocks(heads, n, random_blocks, causal, generator)
-    )
-    return _finish(pattern, block, heads, causal)
+    pattern = _patterns.band(heads, n, as_count("radius", radius), radius)
+    _patterns.add_lines(pattern, _listed(global_blocks), rows=True)
+    _patterns.add_random_blocks(pattern, random_blocks, causal, generator)
+    return _finish(pattern, block, causal)
 
 
 def fixed(
@@ -92,10 +93,11 @@ def fixed(
     needed = as_count("summary", summary, 1) * as_count("patterns", patterns, 1)
     if needed > as_count("window", window, 1):
         raise ValueError(f"window must be at least summary * patterns = {needed}, got {window}")
-    spans = (_patterns.summary_spans(n, window, summary, shift) for shift in range(patterns))
-    lines = [_patterns.lines(n, (i for s in each for i in s), rows=global_rows) for each in spans]
-    pattern = torch.stack(lines)[_patterns.indices(heads) % patterns]
-    return _finish(pattern | _patterns.windows(n, [window]), block, heads, causal)
+    pattern = _patterns.windows(heads, n, [window])
+    for shift in range(min(patterns, heads)):
+        spans = _patterns.summary_spans(n, window, summary, shift)
+        _patterns.add_lines(pattern[shift::patterns], chain(*spans), rows=global_rows)
+    return _finish(pattern, block, causal)
 
 
 def variable(
@@ -113,12 +115,10 @@ def variable(
     """Disjoint windows of the listed sizes, the last repeating; the columns in `global_blocks`, and
     those rows too with `global_rows`; and `random_blocks` drawn in each row."""
     n = _side(length, block, heads)
-    pattern = (
-        _patterns.windows(n, _listed(windows, "windows"))
-        | _patterns.lines(n, _listed(global_blocks), rows=global_rows)
-        | _patterns.random_blocks(heads, n, random_blocks, causal, generator)
-    )
-    return _finish(pattern, block, heads, causal)
+    pattern = _patterns.windows(heads, n, _listed(windows, "windows"))
+    _patterns.add_lines(pattern, _listed(global_blocks), rows=global_rows)
+    _patterns.add_random_blocks(pattern, random_blocks, causal, generator)
+    return _finish(pattern, block, causal)
 
 
 def from_mask(mask: Tensor, block: int) -> Layout:
@@ -132,8 +132,13 @@ def from_mask(mask: Tensor, block: int) -> Layout:
 
 
 def _side(length: int, block: int, heads: int) -> int:
-    as_count("heads", heads)
-    return -(-as_count("length", length) // as_block(block))
+    n = -(-as_count("length", length) // as_block(block))
+    if max(as_count("heads", heads), 1) * n * n >= _MAX_BLOCKS:
+        raise ValueError(
+            f"a layout must have fewer than 2^32 blocks, stored or not, got {heads} x {n} x {n}; "
+            "use a larger block, or one pattern for all heads"
+        )
+    return n
 
 
 def _listed(values: Sequence[int], name: str = "global_blocks") -> list[int]:
@@ -143,6 +148,5 @@ def _listed(values: Sequence[int], name: str = "global_blocks") -> list[int]:
         raise TypeError(f"{name} must be a sequence of integers, got {values!r}") from None
 
 
-def _finish(pattern: Tensor, block: int, heads: int, causal: bool = False) -> Layout:
-    pattern = pattern.tril() if causal else pattern
-    return Layout(pattern.expand(heads, *pattern.shape[-2:]), block)
+def _finish(pattern: Tensor, block: int, causal: bool = False) -> Layout:
+    return Layout._owning((pattern.tril_() if causal else pattern).numpy(), as_block(block))

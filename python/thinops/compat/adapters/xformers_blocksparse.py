@@ -79,13 +79,13 @@ def block_sparsify_tensor(x: Tensor, mask: Tensor, block_size: int) -> Tensor:
 
 
 def causal_1d_pattern(attn_size: int) -> Tensor:
-    return band(attn_size, attn_size, 0)
+    return band(1, attn_size, attn_size, 0)[0]
 
 
 def local_1d_pattern(attn_size: int, window_size: int) -> Tensor:
     if window_size % 2 == 0:
         raise ValueError(f"window_size must be odd, got {window_size}")
-    return band(attn_size, window_size // 2, window_size // 2)
+    return band(1, attn_size, window_size // 2, window_size // 2)[0]
 
 
 def random_pattern(attn_size: int, sparsity: float) -> Tensor:
