@@ -19,11 +19,11 @@ typedef enum {
 typedef struct Call {
   Path path;
   bool check_values;  // THINOPS_CHECK=1: inspect index tensors on CUDA too
-  int device;         // this and the next four are set on CUDA only
+  int device;         // this and the next five are set on CUDA only
   unsigned features;  // of Feature; none under THINOPS_PATH=sm80
   int multiprocessors;
   int shared_bytes;  // the most shared memory that a block may have
-  void *stream;
+  void *context, *stream;
   Status (*allocate)(const struct Call *call, int64_t bytes, void **data);
 } Call;
 

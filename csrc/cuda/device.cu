@@ -2,8 +2,6 @@
 
 #include <cuda_runtime.h>
 
-#define MAX_DEVICES 64
-
 Status cuda_status(int code) {
   const cudaError_t error = (cudaError_t)code;
   if (error == cudaSuccess) return OK;
@@ -70,17 +68,24 @@ Status cuda_describe(int device, Call *call) {
 // Saving the driver's context, not the runtime's device number, keeps a thread that has no context
 // yet from creating one on device 0 when it is restored.
 static int (*get_context)(void **context);
+static int (*get_context_device)(int *device);
 static int (*set_context)(void *context);
 
 Status cuda_enter(int device, Call *call, void **previous) {
   TRY(cuda_describe(device, call));
   if (!set_context) {
     TRY(cuda_driver_function("cuCtxGetCurrent", (void **)&get_context));
+    TRY(cuda_driver_function("cuCtxGetDevice", (void **)&get_context_device));
     TRY(cuda_driver_function("cuCtxSetCurrent", (void **)&set_context));
   }
   *previous = NULL;
   get_context(previous);
-  return cuda_status(cudaSetDevice(device));
+  // A context on this device, such as a green one, is where torch has queued its own work.
+  int current = -1;
+  if (*previous) get_context_device(&current);
+  if (current != device) TRY(cuda_status(cudaSetDevice(device)));
+  get_context(&call->context);
+  return OK;
 }
 
 void cuda_leave(void *previous) {

@@ -5,9 +5,12 @@
 
 BEGIN_C
 
+#define MAX_DEVICES 64
+
 // Fills in the call's path and the device's properties.
 Status cuda_describe(int device, Call *call);
-// Also makes the device current, until cuda_leave(previous).
+// Also makes the device's primary context current, unless another of its contexts is, until
+// cuda_leave(previous).
 Status cuda_enter(int device, Call *call, void **previous);
 void cuda_leave(void *previous);
 

@@ -13,15 +13,16 @@ static Status launch(const Call *call, Grid grid, const Params &params) {
   if (grid.blocks == 0) return OK;
   REQUIRE(grid.blocks <= INT32_MAX, "the problem is too large: it needs %lld blocks of threads",
           (long long)grid.blocks);
-  static uint64_t unlocked;  // a bit per device on which this kernel may use all shared memory
-  const uint64_t device = 1ULL << call->device;
-  if (grid.shared_bytes > 32 * 1024 && !(__atomic_load_n(&unlocked, __ATOMIC_ACQUIRE) & device)) {
+  static void *contexts[MAX_DEVICES];  // the last in which this kernel got all shared memory
+  void **unlocked = &contexts[call->device];
+  if (grid.shared_bytes > 32 * 1024 &&
+      __atomic_load_n(unlocked, __ATOMIC_ACQUIRE) != call->context) {
     cudaFuncAttributes attributes;
     TRY(cuda_status(cudaFuncGetAttributes(&attributes, (const void *)kernel)));
     TRY(cuda_status(cudaFuncSetAttribute((const void *)kernel,
                                          cudaFuncAttributeMaxDynamicSharedMemorySize,
                                          call->shared_bytes - (int)attributes.sharedSizeBytes)));
-    __atomic_fetch_or(&unlocked, device, __ATOMIC_RELEASE);
+    __atomic_store_n(unlocked, call->context, __ATOMIC_RELEASE);
   }
 
   cudaLaunchAttribute options[2];
