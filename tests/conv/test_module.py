@@ -170,3 +170,35 @@ def test_fla_padding_passes_no_gradient_to_the_residual(device, width):
     y.sum().backward()
     assert not y[0, 2:].any()
     assert residual.grad[0].T.tolist() == [[1, 1, 0, 0]] * 8
+
+
+@pytest.mark.parametrize("recording", [False, True])
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.int64, torch.float32])
+def test_the_cache_skips_padding_on_either_side(device, recording, mask_dtype):
+    layer = thinops.nn.ShortConvolution(8, 4, bias=True, device=device)
+    prompt = [[1, 1, 1, 1, 1, 0, 0], [0, 0, 0, 0, 0, 1, 1], [0, 1, 0, 0, 0, 0, 0], [0] * 7]
+    later = [[0, 0, 1], [1, 1, 0], [0, 0, 0], [0, 1, 0]]
+    parts = [prompt, [[1], [0], [1], [1]], later, [[1]] * 4]
+    masks = [torch.tensor(part, device=device, dtype=mask_dtype) for part in parts]
+    real = torch.cat(masks, 1).bool()
+    x = random(4, 12, 8, device=device).masked_fill(~real[..., None], torch.nan)
+    cache, outputs = None, []
+    with torch.set_grad_enabled(recording):
+        for part, mask in zip(x.split([7, 1, 3, 1], 1), masks, strict=True):
+            y, cache = layer(part, mask=mask, cache=cache, output_final_state=True)
+            outputs.append(y)
+    y = torch.cat(outputs, 1)
+    alone = [expected(layer, x[n, real[n]][None], output_final_state=True) for n in range(4)]
+    right = torch.cat([outputs[0] for outputs, _ in alone])
+    torch.testing.assert_close(y[real], right)
+    torch.testing.assert_close(cache, torch.cat([state for _, state in alone]))
+    if recording:
+        gradients = [torch.autograd.grad(z.square().sum(), layer.weight) for z in (y[real], right)]
+        torch.testing.assert_close(*gradients)
+
+
+def test_flas_cache_holds_the_padding_as_zeros(device):
+    layer, x = fla_conv.ShortConvolution(8, 4, device=device), random(1, 5, 8, device=device)
+    mask = torch.tensor([[1, 1, 1, 0, 0]], device=device)
+    _, cache = layer(x, mask=mask, output_final_state=True)
+    assert torch.equal(cache, (x * mask[..., None])[:, 1:].mT)

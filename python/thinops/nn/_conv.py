@@ -16,7 +16,39 @@ def masked(x: Tensor, mask: Tensor, cu_seqlens: Tensor | None) -> Tensor:
         raise ValueError(
             f"mask must have shape [B, T] = {tuple(x.shape[:2])}, got {tuple(mask.shape)}"
         )
-    return x * mask.unsqueeze(-1).to(x.dtype)
+    mask = mask.unsqueeze(-1)
+    if mask.dtype == torch.bool:
+        return x.where(mask, 0)
+    return x.where(mask != 0, 0) * mask.to(x.dtype)  # a product alone would keep a NaN
+
+
+def _skip_outer_padding(
+    x: Tensor, mask: Tensor, cache: Tensor | None, width: int
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """x and the initial state with the cache moved up to the first token, and the final state."""
+    batch, length, channels = x.shape
+    real = mask != 0
+
+    def window_before(token: Tensor) -> Tensor:
+        slots = token[:, None] + torch.arange(width, device=x.device)
+        return slots[..., None].expand(-1, -1, channels)
+
+    if cache is None:
+        joined = nn.functional.pad(x, (0, 0, width, 0))
+    else:
+        check_tensor("cache", cache, "N", "D", "W")
+        if cache.shape != (batch, channels, width):
+            raise ValueError(
+                f"cache must have shape [N, D, W] = {(batch, channels, width)}, "
+                f"got {tuple(cache.shape)}"
+            )
+        earlier = cache.mT.to(x.dtype)
+        joined = torch.cat([earlier, x], 1).scatter_(
+            1, window_before(real.int().argmax(1)), earlier
+        )
+        x, cache = joined[:, width:], joined[:, :width].mT
+    ends = (real * torch.arange(1, length + 1, device=x.device)).amax(1)
+    return x, cache, joined.gather(1, window_before(ends)).mT.contiguous()
 
 
 def _one_token_each(x: Tensor, cu_seqlens: Tensor | None) -> bool:
@@ -82,25 +114,34 @@ class ShortConvolution(nn.Conv1d):
 
         x is `[B, T, D]`, and is multiplied by `mask`, `[B, T]`, without being modified. `cache` is
         the initial state, `[N, D, W]`. A decoding step, with one token for each sequence, updates
-        it in place; any other call leaves it as it is.
+        it in place; any other call leaves it as it is. Padding before a row's first token and after
+        its last never enters the cache.
         """
         check_tensor("x", x, "B", "T", "D")
         if mask is not None:
             x = masked(x, mask, cu_seqlens)
         if cache is None or process_group is not None or not _one_token_each(x, cu_seqlens):
-            return self._convolve(x, residual, cache, output_final_state, cu_seqlens, process_group)
-        y, cache = self._step(x, residual, cache, cu_seqlens)
+            return self._convolve(
+                x, residual, mask, cache, output_final_state, cu_seqlens, process_group
+            )
+        y, cache = self._step(x, residual, mask, cache, cu_seqlens)
         return y, cache if output_final_state else None
 
     def _convolve(
         self,
         x: Tensor,
         residual: Tensor | None,
+        mask: Tensor | None,
         cache: Tensor | None,
         output_final_state: bool,
         cu_seqlens: Tensor | None,
         process_group: ProcessGroup | None = None,
     ) -> tuple[Tensor, Tensor | None]:
+        stateful = process_group is None and (output_final_state or cache is not None)
+        if mask is not None and stateful and x.shape[1] > 0:
+            x, cache, state = _skip_outer_padding(x, mask, cache, self.kernel_size[0])
+            y, _ = self._convolve(x, residual, None, cache, False, None)
+            return y, state if output_final_state else None
         return causal_conv1d(
             x,
             self.weight.squeeze(1),
@@ -114,20 +155,28 @@ class ShortConvolution(nn.Conv1d):
         )
 
     def _step(
-        self, x: Tensor, residual: Tensor | None, cache: Tensor, cu_seqlens: Tensor | None
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        mask: Tensor | None,
+        cache: Tensor,
+        cu_seqlens: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         check_tensor("cache", cache, "N", "D", "W")
         recording = torch.is_grad_enabled()
         if not recording and cu_seqlens is None:
             weight = self.weight.squeeze(1)
+            before = None if mask is None else cache.clone()
             y = causal_conv1d_update(
                 x, cache, weight, self.bias, residual=residual, activation=self.activation
             )
+            if mask is not None and before is not None:
+                cache.copy_(cache.where(mask[..., None] != 0, before))
             return y, cache
         # Backward needs the old cache, and autograd lets nothing overwrite a learned one.
         learned = recording and cache.requires_grad and cache.is_leaf
         y, state = self._convolve(
-            x, residual, cache.clone() if recording else cache, True, cu_seqlens
+            x, residual, mask, cache.clone() if recording else cache, True, cu_seqlens
         )
         assert state is not None
         if learned:

@@ -148,13 +148,16 @@ class ShortConvolution(nn.ShortConvolution):
                 self.activation,
                 **kwargs,
             )
+        sequences = _sequences(x, cu_seqlens, kwargs.get("cp_context"))
+        if mask is not None:  # fla's cache holds the padding, as zeros
+            check_tensor("x", x, "B", "T", "D")
+            x = masked(x, mask, sequences["cu_seqlens"])
         return super().forward(
             x,
             residual=residual,
-            mask=mask,
             cache=cache,
             output_final_state=output_final_state,
-            **_sequences(x, cu_seqlens, kwargs.get("cp_context")),
+            **sequences,
         )
 
     def step(
