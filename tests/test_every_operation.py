@@ -10,6 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from tests import integration
+from tests.accuracy import STRIDINGS, restride
 from tests.samples import DIFFERENTIABLE, SAMPLES, Make, device_bytes_held, evaluate
 
 
@@ -99,6 +100,15 @@ def test_compiles_to_cuda_graphs(name):
         batch = [x * (step + 1) / 4 for x in inputs]
         expected = evaluate(function, batch)
         torch.testing.assert_close(evaluate(compiled, batch), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("striding", STRIDINGS)
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_saved_tensor_hooks_may_change_strides(device, deterministic, name, striding):
+    function, inputs = SAMPLES[name](Make(device, torch.bfloat16))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: restride(x, striding)):
+        results = evaluate(function, inputs)
+    torch.testing.assert_close(results, evaluate(function, inputs))
 
 
 def test_launches_are_logged(path, device, launches):

@@ -23,9 +23,12 @@ ENTRY_POINT(loss_gradient, Loss, FIELD(Loss, logits), FIELD(Loss, statistics), F
 ENTRY_POINT(loss_scan_gradient, Loss, FIELD(Loss, logits), FIELD(Loss, statistics), GRADIENT,
             OPTIONS)
 ENTRY_POINT(loss_scale_rows, ScaleRows, SCALED_ROWS)
+ENTRY_POINT(loss_counted_rows, ScaleRows, SCALED_ROWS, OPTIONAL(ScaleRows, target),
+            FIELD(ScaleRows, ignore_index))
 ENTRY_POINT(loss_sum_rows, ScaleRows, SCALED_ROWS)
 
-PyMethodDef loss_methods[] = {
-    METHOD(loss_scan),       METHOD(loss_merge),    METHOD(loss_reduce),
-    METHOD(loss_factors),    METHOD(loss_gradient), METHOD(loss_scan_gradient),
-    METHOD(loss_scale_rows), METHOD(loss_sum_rows), {0}};
+PyMethodDef loss_methods[] = {METHOD(loss_scan),       METHOD(loss_merge),
+                              METHOD(loss_reduce),     METHOD(loss_factors),
+                              METHOD(loss_gradient),   METHOD(loss_scan_gradient),
+                              METHOD(loss_scale_rows), METHOD(loss_counted_rows),
+                              METHOD(loss_sum_rows),   {0}};

@@ -150,6 +150,7 @@ static void scale_rows(const void *context, int64_t begin, int64_t end, float *b
       const Piece at = piece_at(&p->x, row, column);
       load_piece(&p->x, at, buffer);
       multiply(buffer, at.count, per_row_or_one(&p->factor, row));
+      if (is_ignored_row(p, row)) fill_floats(buffer, at.count, 0);
       store_piece(&p->out, at, buffer);
     }
   }

@@ -33,6 +33,10 @@ DEVICE int64_t target_of(const Loss *p, int64_t row) {
   return load_index(&p->target, row * p->target.stride[0]);
 }
 
+DEVICE bool is_ignored_row(const ScaleRows *p, int64_t row) {
+  return given(&p->target) && load_index(&p->target, row * p->target.stride[0]) == p->ignore_index;
+}
+
 DEVICE bool is_class(const Loss *p, int64_t target) { return target >= 0 && target < p->classes; }
 
 // The target's column in this shard, or -1.

@@ -184,6 +184,13 @@ Status loss_scale_rows(ScaleRows *p, const Call *call) {
   return ON_PATH(loss_scale_rows, p, call);
 }
 
+Status loss_counted_rows(ScaleRows *p, const Call *call) {
+  TRY(check_scaled_rows(p));
+  TRY(check_dtype(&p->target, INDEX_DTYPES));
+  TRY(CHECK_SHAPE(&p->target, "[N]", p->x.shape[0]));
+  return loss_scale_rows(p, call);
+}
+
 Status loss_sum_rows(ScaleRows *p, const Call *call) {
   TRY(check_scaled_rows(p));
   TRY(check_dense_floats(&p->out));

@@ -71,10 +71,14 @@ typedef struct {
   Tensor out;
   Tensor x;       // [N, D]
   Tensor factor;  // fp32 [] or [N]; 1 if absent
+  Tensor target;  // [N], optional
+  int64_t ignore_index;
 } ScaleRows;
 
 // out = factor * x, in any floating dtypes and rounded once
 Status loss_scale_rows(ScaleRows *p, const Call *call);
+// The same, with zeros for the rows whose target is ignore_index, whatever x holds there
+Status loss_counted_rows(ScaleRows *p, const Call *call);
 // out, fp32 [D], += the sum of the rows of factor * x
 Status loss_sum_rows(ScaleRows *p, const Call *call);
 

@@ -53,6 +53,9 @@ static __global__ void __launch_bounds__(SCALE_THREADS)
   if (row >= out->shape[0]) return;
   float values[RUN];
   load_scaled(&p, row, column, values);
+  const bool ignored = is_ignored_row(&p.rows, row);
+#pragma unroll
+  for (int i = 0; i < RUN; i++) values[i] = ignored ? 0 : values[i];
   const int64_t to = offset_of(out, row, column, 0), count = out->shape[1] - column;
   if (p.out_aligned && count >= RUN) {
     WITH_FLOAT_TYPE(out->dtype, store_vectors<T>(out, to, values));

@@ -1,5 +1,6 @@
 """The checks that must come before outputs are allocated. The C code makes all the others."""
 
+import operator
 from numbers import Integral
 
 import torch
@@ -7,6 +8,15 @@ from torch import Tensor
 
 Offsets = Tensor | tuple[Tensor, Tensor]
 BLOCK_SIZES = (16, 32, 64, 128)
+
+
+def surely(condition: bool) -> bool:
+    """A condition on sizes. An exported graph serves all sizes, so there it must hold for all."""
+    if not torch.compiler.is_exporting():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(condition)
 
 
 def check_tensor(name: str, x: object, *axes: str) -> None:
@@ -61,9 +71,15 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor | None = None) -> None:
 
 def scale_or_default(scale: float | None, q: Tensor) -> float:
     if scale is None:
-        return float((q.shape[3] or 1) ** -0.5)
+        return float((operator.index(q.shape[3]) or 1) ** -0.5)  # a constant, even when traced
     check_constant("scale", scale)
     return scale
+
+
+def check_not_capturing(what: str, x: Tensor) -> None:
+    """For a step whose sizes live on the host, where a replay would not advance them."""
+    if x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(f"{what} cannot be captured in a CUDA graph, because its size changes")
 
 
 def check_group(group: object) -> None:

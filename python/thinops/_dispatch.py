@@ -4,6 +4,7 @@ A call to an `Op` takes the cheapest route that is right: the registered op when
 intercepts it, an autograd.Function when a gradient is needed, and otherwise its launcher directly.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar, get_type_hints
 
@@ -23,6 +24,7 @@ _in_jit_trace = getattr(torch._C, "_is_tracing", lambda: True)
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _SCALARS = frozenset({type(None), bool, int, float, str})
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -47,7 +49,8 @@ class Op:
     def __init__(
         self, schema: str, *, run: Callable[..., Any], fake: Callable[..., Any], group: Any = None
     ) -> None:
-        self.name = _library.define(schema.format(group=group and _schema_of(group)))
+        schema = schema.format(group=group and _schema_of(group))
+        self.name = _library.define(schema)
         self.registered = getattr(torch.ops.thinops, self.name).default
         arguments = self.registered._schema.arguments
         if group is not None:
@@ -58,6 +61,23 @@ class Op:
         self._with_autograd: Callable[..., Any] = self._run
         _library.impl(self.name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.registered, fake, lib=_library)
+        self._floats = tuple(
+            i for i, a in enumerate(arguments) if str(a.type) in ("float", "number")
+        )
+        self._for_varying_floats = self._register_twin(schema, fake) if self._floats else None
+
+    def _register_twin(self, schema: str, fake: Callable[..., Any]) -> Any:
+        """The op with its floats as CPU tensors, since torch compiles for each value of a float."""
+
+        def run(*args: Any) -> Any:
+            return self._run(*(x.item() if i in self._floats else x for i, x in enumerate(args)))
+
+        twin = re.sub(r"\b(float|Scalar) ", "Tensor ", f"varying_{schema}")
+        name = _library.define(twin, tags=(torch.Tag.cudagraph_unsafe,))
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        registered = getattr(torch.ops.thinops, name).default
+        torch.library.register_fake(registered, fake, lib=_library)
+        return registered
 
     def differentiate(
         self,
@@ -74,6 +94,7 @@ class Op:
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             ctx.set_materialize_grads(False)
             save(ctx, inputs, output)
+            ctx.has_saved = bool(ctx.to_save)  # without any, backward may be repeated
 
         def forward(ctx: Any, *args: Any) -> Any:
             output = self._launch(args)
@@ -89,15 +110,16 @@ class Op:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(first_derivative)}
         function: Any = type(self.name, (torch.autograd.Function,), methods)
         self._with_autograd = function.apply
-        torch.library.register_autograd(
-            self.registered, first_derivative, setup_context=setup_context, lib=_library
-        )
+        for op in filter(None, (self.registered, self._for_varying_floats)):
+            torch.library.register_autograd(
+                op, first_derivative, setup_context=setup_context, lib=_library
+            )
 
     def __call__(self, *args: Any) -> Any:
         if getattr(forward_ad, "_current_level", 0) >= 0:
             _refuse_tangents(args)
         if torch.compiler.is_compiling() or _dispatch_modes() or _in_functorch() or _in_jit_trace():
-            return self.registered(*args)
+            return self._call_registered(args)
         wants_grad = False
         for arg in args:
             kind = type(arg)
@@ -106,10 +128,18 @@ class Op:
             if kind in _PLAIN_TENSORS and not arg.is_meta:
                 wants_grad = wants_grad or arg.requires_grad
             elif isinstance(arg, Tensor):
-                return self.registered(*args)
+                return self._call_registered(args)
         if wants_grad and torch.is_grad_enabled():
             return self._with_autograd(*args)
         return self._launch(args)
+
+    def _call_registered(self, args: tuple[Any, ...]) -> Any:
+        if not any(_varies(args[i]) for i in self._floats):
+            return self.registered(*args)
+        assert self._for_varying_floats is not None
+        return self._for_varying_floats(
+            *[_as_tensor(x) if i in self._floats else x for i, x in enumerate(args)]
+        )
 
     def _launch(self, args: tuple[Any, ...]) -> Any:
         try:
@@ -118,7 +148,24 @@ class Op:
             if not any(isinstance(arg, Tensor) and arg.is_neg() for arg in args):
                 raise
         with torch.no_grad():  # torch's dispatcher resolves lazy negation
-            return self.registered(*args)
+            return self._call_registered(args)
+
+
+def _varies(number: Any) -> bool:
+    if isinstance(number, Tensor):
+        return True
+    if not torch.compiler.is_compiling() or not isinstance(number, _NUMBERS):
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # it is slow to import
+
+    return not has_static_value(number)
+
+
+def _as_tensor(number: Any) -> Tensor:
+    """A product, because torch.tensor and torch.full would make a constant of the number."""
+    if isinstance(number, Tensor):
+        return number
+    return torch.ones((), dtype=torch.float64, device="cpu") * number
 
 
 def _schema_of(group: Any) -> str:
@@ -169,7 +216,7 @@ def _once(backward: Callable[..., Gradients], ctx: Any, grads: Gradients) -> Gra
     torch's once_differentiable looks at the incoming gradients alone, and so misses the dependence
     on the inputs.
     """
-    saved = ctx.saved_tensors
+    saved = ctx.saved_tensors if ctx.has_saved else ()
     if not torch.is_grad_enabled():
         return backward(ctx, saved, *grads)
     with torch.no_grad():

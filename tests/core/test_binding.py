@@ -147,6 +147,14 @@ def test_wrong_names(probe, groups, keywords, message):
         probe.map(*groups, x=torch.ones(2, 3), y=torch.ones(2, 3), **keywords)
 
 
+def test_returning_none_takes_a_reference_whatever_the_headers():
+    """Python 3.12's macro takes none, and the wheel also runs on 3.10."""
+    source = '#include "binding/binding.h"\nEXPANDS Py_RETURN_NONE'
+    command = [*toolchain.c_command(["-E"]), "-"]
+    text = subprocess.check_output(command, input=source, text=True, cwd=extension.ROOT)
+    assert "Py_NewRef" in text.rpartition("EXPANDS")[2]
+
+
 def test_unknown_path():
     with pytest.raises(ValueError, match="THINOPS_PATH must be sm80 or sm90, got 'sm70'"):
         C.configure("sm70", False)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -264,3 +266,43 @@ def test_grad_scaler_backs_off_and_then_trains(device, budget):
         scaler.update()
     assert 2.0**14 < scaler.get_scale() < 2.0**22
     assert F.cross_entropy(x @ weight.T, target) < before / 2
+
+
+def gradients(x, target, weight, bias, **options):
+    leaves = trainable(x, weight, bias)
+    loss = thinops.linear_cross_entropy(leaves[0], target, *leaves[1:], **options)
+    return loss, *torch.autograd.grad(loss.sum(), leaves)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("classes", [203, 8192])
+def test_ignored_rows_may_hold_anything(device, dtype, budget, classes, reduction):
+    x, target, weight, bias = head((6,), classes, 12, dtype, device)
+    target[1] = target[4] = -100
+    options = {"memory_budget": budget(weight), "reduction": reduction}
+    expected = gradients(x, target, weight, bias, **options)
+    x[1], x[4, 3] = torch.nan, torch.inf
+    torch.testing.assert_close(gradients(x, target, weight, bias, **options), expected)
+    x[0, 0] = torch.nan
+    assert gradients(x, target, weight, bias, **options)[2].isnan().any()
+
+
+@pytest.mark.parametrize("options", [{}, {"shift": 1}, {"skip_ignored": True}], ids=str)
+@pytest.mark.parametrize("ignore_index", [2**32, -(2**32), 2**53 + 1, 2**63 - 1])
+def test_an_ignore_index_that_no_target_can_hold(device, budget, ignore_index, options):
+    x, _, weight, bias = head((6,), 11, 8, torch.float32, device)
+    target = torch.zeros(6, dtype=torch.int32, device=device)
+    options = options | {"memory_budget": budget(weight)}
+    torch.testing.assert_close(
+        gradients(x, target, weight, bias, ignore_index=ignore_index, **options),
+        gradients(x, target.long(), weight, bias, **options),
+    )
+
+
+def test_fp16_accumulation_may_be_allowed(device, budget, request):
+    switch = partial(setattr, torch.backends.cuda.matmul, "allow_fp16_accumulation")
+    switch(True)
+    request.addfinalizer(lambda: switch(False))
+    inputs = head((14,), 203, 24, torch.float16, device)
+    compare_linear(inputs, {}, memory_budget=budget(inputs[2]))
+    assert torch.backends.cuda.matmul.allow_fp16_accumulation

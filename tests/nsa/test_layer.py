@@ -207,3 +207,67 @@ def test_a_cache_outlasts_inference_mode():
         layer(x[:, :4], cache=cache)
     with torch.no_grad():
         torch.testing.assert_close(layer(x[:, 4:], cache=cache), layer(x)[:, 4:])
+
+
+@pytest.mark.parametrize("kind", [nn.NativeSparseAttention, fla_nsa.NativeSparseAttention])
+def test_padding_may_hold_anything(device, kind):
+    layer, (x, mask) = kind(**SIZES).to(device), padded_batch(device)
+
+    def gradients(x):
+        y = layer(x, attention_mask=mask)
+        y = y[0] if isinstance(y, tuple) else y
+        return y, *torch.autograd.grad(y.square().sum(), layer.parameters())
+
+    spoiled = x.masked_fill(mask[..., None] == 0, torch.nan)
+    torch.testing.assert_close(gradients(spoiled), gradients(x), **CLOSE)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@torch.no_grad()
+def test_a_cached_step_is_refused_at_capture_and_changes_nothing():
+    layer, x = nn.NativeSparseAttention(**SIZES).cuda(), torch.randn(2, 21, 12, device="cuda")
+    cache, rows = layer.Cache(), torch.tensor([1, 0], device="cuda")
+    layer(x[:, :20], cache=cache)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        for step in (lambda: layer(x[:, 20:], cache=cache), lambda: cache.reorder(rows)):
+            with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"):
+                step()
+    torch.testing.assert_close(layer(x[:, 20:], cache=cache), layer(x)[:, 20:], **CLOSE)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_backward_twice_through_mean_pooling(device, packed):
+    x = torch.randn(1, 40, 2, 8, device=device, requires_grad=True)
+    cu_seqlens = offsets([7, 33], device) if packed else None
+    y = fla_nsa.mean_pooling(x, 16, cu_seqlens)
+    y.backward(torch.ones_like(y))
+    first = x.grad.clone()
+    y.backward(torch.ones_like(y))
+    assert first.all() and torch.equal(x.grad, 2 * first)
+    if packed:
+        cu_seqlens[1] += 1
+        with pytest.raises(RuntimeError, match="cu_seqlens was modified"):
+            y.backward(torch.ones_like(y))
+
+
+def test_more_block_counts_than_blocks_cost_nothing(device):
+    q, k, v = qkv(device, torch.bfloat16, 64, group=2, k=16)
+    inputs = q, k, v, *gates(q)
+    expected = fla_nsa.parallel_nsa(*inputs, block_counts=4, block_size=16)
+    for counts in (2**50, torch.full((1, 64, 1), 2**50, device=device)):  # beyond any memory
+        for function in (fla_nsa.parallel_nsa, fla_nsa.naive_nsa):
+            o = function(*inputs, block_counts=counts, block_size=16)
+            torch.testing.assert_close(o, expected, atol=0.04, rtol=0.02)
+    pooled = nsa.pool(k, block_size=16)
+    few, many = (nsa.topk(q, pooled, block_counts=n, block_size=16) for n in (4, 5000))
+    assert many.shape[3] == 5000 and many[..., 4:].eq(-1).all()
+    assert torch.equal(many[..., :4], few)
+
+
+@torch.no_grad()
+def test_the_layer_may_ask_for_more_blocks_than_there_are(layer, device):
+    x = torch.randn(1, 60, 12, device=device)
+    expected, layer.block_counts = layer(x), 2**50
+    torch.testing.assert_close(layer(x), expected, **CLOSE)
+    torch.testing.assert_close(layer(x, cache=layer.Cache()), expected, **CLOSE)

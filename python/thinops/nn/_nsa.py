@@ -25,6 +25,11 @@ class _Packing:
         return x[0].index_select(0, self.order.argsort()).view(*self.shape, *x.shape[2:])
 
 
+def without_padding(x: Tensor, mask: Tensor) -> Tensor:
+    """Zeros for the padding, where a NaN would reach the gradients of the weights."""
+    return x.where(mask[..., None], 0)
+
+
 def _positions(x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, past: int = 0) -> Tensor:
     """Of x's columns, [B or 1, T]. `mask` covers the `past` columns before them too."""
     if mask is not None:
@@ -130,11 +135,12 @@ class NativeSparseAttention(torch.nn.Module):
         mask = self._checked_mask(x, attention_mask, cu_seqlens, cache is not None, (0, past))
         if mask is not None:
             mask = mask[:, mask.shape[1] - x.shape[1] :]
+            x = without_padding(x, mask)
         positions = _positions(x, mask, cu_seqlens)
         if cache is None:
             o = self._attend(*self._project(x, positions), mask, cu_seqlens)
         else:
-            cache._check_batch(len(x))
+            cache._check_step(x)
             positions = cache._positions(positions)
             q, k, v, gates = self._project(x, positions)
             cache._append(k, v, positions, mask, self.block_size)
@@ -163,8 +169,8 @@ class NativeSparseAttention(torch.nn.Module):
         if mask is None:
             return None
         check_tensor("attention_mask", mask, "B", "T")
-        if len(mask) != len(x) or mask.shape[1] - x.shape[1] not in earlier_columns:
-            needed = (len(x), earlier_columns[-1] + x.shape[1])
+        if mask.shape[0] != x.shape[0] or mask.shape[1] - x.shape[1] not in earlier_columns:
+            needed = (x.shape[0], earlier_columns[-1] + x.shape[1])
             raise ValueError(f"attention_mask must have shape {needed}, got {tuple(mask.shape)}")
         return mask.bool()
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinops._checks import check_tensor
+from thinops._checks import check_not_capturing, check_tensor
 from thinops.nsa._compress import Blocks
 from thinops.nsa._pool import pool
 
@@ -35,12 +35,16 @@ class Cache:
         """Keeps the sequences that `rows` lists, in that order, as beam search needs."""
         check_tensor("rows", rows, "B")
         if self._tokens is not None:
+            check_not_capturing("reordering a cache", self._tokens)
             self._tokens, self._pooled = self._tokens[rows], self._pooled[rows]
             self._lengths = self._lengths[rows]
 
-    def _check_batch(self, batch: int) -> None:
-        if self._tokens is not None and len(self._tokens) != batch:
-            raise ValueError(f"the cache holds {len(self._tokens)} sequences, got {batch}")
+    def _check_step(self, x: Tensor) -> None:
+        if self._tokens is None:
+            return
+        check_not_capturing("a step that continues a cache", x)
+        if len(self._tokens) != len(x):
+            raise ValueError(f"the cache holds {len(self._tokens)} sequences, got {len(x)}")
 
     def _positions(self, new: Tensor) -> Any:
         """`new` counts from 0 along each row."""

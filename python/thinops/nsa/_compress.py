@@ -13,11 +13,14 @@ from thinops._checks import (
     check_tensor,
     offset_pair,
     scale_or_default,
+    surely,
 )
 from thinops._dispatch import Op, autocast, autocast_dtype
 from thinops._extension import C
 from thinops.nsa._pool import pooled_offsets
 from thinops.ops.attention import pooled_attention
+
+_FEW_SLOTS = 16  # so many are kept, since a traced graph then has no size that varies with them
 
 
 class Blocks(NamedTuple):
@@ -58,7 +61,7 @@ _topk = Op(
 
 
 def _check_pooled_rows(k: Tensor, tokens: int, block_size: int) -> None:
-    if k.shape[1] < tokens // block_size:
+    if surely(k.shape[1] < tokens // block_size):
         raise ValueError(
             f"the pooled keys must have a row for each of the {tokens // block_size} complete "
             f"blocks in {tokens} tokens, got {k.shape[1]}"
@@ -70,7 +73,11 @@ def _line_up(
 ) -> Blocks:
     check_block("block_size", block_size)
     cu_q, cu_k = offset_pair(cu_seqlens)
-    if tokens is None and cu_q is None and (k.shape[1] - 1) * block_size >= max(q.shape[1], 1):
+    if (
+        tokens is None
+        and cu_q is None
+        and surely((k.shape[1] - 1) * block_size >= torch.sym_max(q.shape[1], 1))
+    ):
         raise ValueError(
             f"k has {k.shape[1]} pooled rows, more than the {q.shape[1]} tokens of q make; pass "
             "tokens, the keys' length before pooling"
@@ -97,6 +104,9 @@ def compress_blocks(
 def choose_blocks(
     q: Tensor, k: Tensor, lse: Tensor, blocks: Blocks, scale: float, slots: int
 ) -> Any:
+    """There may be fewer than `slots`, if the rest could only hold -1."""
+    if isinstance(slots, torch.SymInt) or slots > _FEW_SLOTS:
+        slots = torch.sym_min(slots, torch.sym_max(blocks.tokens // blocks.size + 1, _FEW_SLOTS))
     return _topk(q.detach(), k.detach(), lse.detach(), *blocks, scale, slots)
 
 
@@ -158,4 +168,10 @@ def topk(
     if lse is None:
         _, lse = compress_blocks(q, k, k, blocks, scale, True)
     check_tensor("lse", lse)
-    return choose_blocks(q, k, lse, blocks, scale, block_counts)
+    chosen = choose_blocks(q, k, lse, blocks, scale, block_counts)
+    if block_counts <= _FEW_SLOTS:
+        return chosen
+    spare = block_counts - chosen.shape[3]
+    if not torch.compiler.is_compiling() and spare == 0:
+        return chosen
+    return torch.nn.functional.pad(chosen, (0, spare), value=-1)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from thinops._checks import (
@@ -155,11 +156,15 @@ def parallel_nsa(
     gates = (g_cmp, g_slc, g_swa)
     _check_branches(q, gates, block_indices is not None, pooled is not None, window_size)
     counts = block_counts if isinstance(block_counts, Tensor) else None
-    slots: Any = block_counts if counts is None else (k.shape[1] + block_size - 1) // block_size
+    # torch.export rules out the lengths at which a size could be 1, so there it gets two spares.
+    spare = 2 * block_size if torch.compiler.is_exporting() else 0
+    slots: Any = (
+        block_counts if counts is None else (k.shape[1] + spare + block_size - 1) // block_size
+    )
     check_count("block_counts", slots)
     if max_block_count is not None:
         check_count("max_block_count", max_block_count)
-        slots = min(slots, max_block_count)
+        slots = torch.sym_min(slots, max_block_count) if counts is None else max_block_count
     if (dtype := autocast_dtype(q)) is not None:
         q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
         gates = (autocast(g_cmp, dtype), autocast(g_slc, dtype), autocast(g_swa, dtype))
@@ -172,7 +177,10 @@ def parallel_nsa(
     if pooled is not None:
         pooled = _checked_pooled(pooled, k, v, blocks)
     elif g_cmp is not None:
-        pooled = (pool_at(k, block_size, cu_k, cu_cmp), pool_at(v, block_size, cu_k, cu_cmp))
+        keys, values = (
+            F.pad(x, (0, 0, 0, 0, 0, spare)) if spare and cu_k is None else x for x in (k, v)
+        )
+        pooled = pool_at(keys, block_size, cu_k, cu_cmp), pool_at(values, block_size, cu_k, cu_cmp)
     scale = scale_or_default(scale, q)
     o = sum_branches(
         q, k, v, gates, pooled, blocks, slots, window_size, scale, block_indices, counts

@@ -53,11 +53,15 @@ _offsets = Op(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, _, cu_k, cu_cmp, ctx.block = inputs
     ctx.tokens = x.shape[1]
-    ctx.save_for_backward(cu_k, cu_cmp)
+    # Not with save_for_backward, so that backward may be repeated, as through torch's mean.
+    ctx.offsets, ctx.version = (cu_k, cu_cmp), None if cu_k is None else cu_k._version
 
 
 def _differentiate(ctx: Any, saved: tuple[Any, ...], d_pooled: Tensor) -> Gradients:
-    return (_backward(d_pooled, ctx.tokens, *saved, ctx.block),)
+    cu_k, cu_cmp = ctx.offsets
+    if cu_k is not None and cu_k._version != ctx.version:
+        raise RuntimeError("cu_seqlens was modified by an inplace operation before backward")
+    return (_backward(d_pooled, ctx.tokens, cu_k, cu_cmp, ctx.block),)
 
 
 _forward.differentiate(_save, _differentiate)

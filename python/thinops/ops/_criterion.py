@@ -67,6 +67,17 @@ def check_reduction(reduction: object) -> None:
 def check_ignore_index(ignore_index: object) -> None:
     """For the callers that use it before the C code has checked it."""
     check_count("ignore_index", ignore_index, -(2**63))
+    if ignore_index >= 2**63:  # type: ignore[operator]
+        raise TypeError(f"ignore_index must be a 64-bit integer, got {ignore_index}")
+
+
+def _shifted(target: Tensor, shift: int, ignore_index: int) -> Tensor:
+    """Not torch's `pad`, which rounds its value to a double."""
+    if torch.compiler.is_exporting():  # a slice would rule out lengths near the shift
+        length = target.shape[-1]
+        later = torch.arange(length, device=target.device) + shift
+        return target[..., later.clamp(max=length - 1)].masked_fill(later >= length, ignore_index)
+    return torch.cat([target[..., shift:], torch.full_like(target[..., :shift], ignore_index)], -1)
 
 
 def flat_target(target: Tensor, name: str, rows: Tensor, shift: int, ignore_index: int) -> Tensor:
@@ -80,20 +91,21 @@ def flat_target(target: Tensor, name: str, rows: Tensor, shift: int, ignore_inde
             f"target must have the shape of {name} without its last dimension, "
             f"{tuple(shape[:-1])}, got {tuple(target.shape)}"
         )
+    if target.dtype == torch.int32:
+        check_ignore_index(ignore_index)
+        if not -(2**31) <= ignore_index < 2**31:  # torch would wrap it around to a class
+            target = target.long()
     if shift != 0:
         check_count("shift", shift, 0)
         check_ignore_index(ignore_index)
         if target.ndim == 0:
             raise ValueError("shift needs a target with a dimension of positions, got a scalar")
-        later = target[..., shift:]
-        target = torch.nn.functional.pad(
-            later, (0, target.shape[-1] - later.shape[-1]), value=ignore_index
-        )
+        target = _shifted(target, shift, ignore_index)
     return target if target.ndim == 1 else target.flatten()
 
 
 def as_rows(x: Tensor) -> Tensor:
-    return x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return x if x.ndim == 2 else x[None] if x.ndim == 1 else x.flatten(0, -2)
 
 
 def _divisor_tensor(divisor: float | Tensor, reduction: str, like: Tensor) -> Tensor:
@@ -110,6 +122,8 @@ def _divisor_tensor(divisor: float | Tensor, reduction: str, like: Tensor) -> Te
         raise TypeError(f"divisor must be a number or a tensor, got {divisor!r}")
     if not 0 <= divisor < math.inf:
         raise ValueError(f"divisor must be finite and not negative, got {divisor}")
+    if torch.compiler.is_compiling():  # new_full would make a constant of it
+        return like.new_ones((), dtype=torch.float32) * divisor
     return like.new_full((), divisor, dtype=torch.float32)
 
 
@@ -227,6 +241,7 @@ class Criterion:
         return factors
 
     def gradient(self, logits: Tensor, statistics: Tensor, incoming: Tensor, out: Tensor) -> None:
+        statistics = statistics.contiguous()  # a saved-tensor hook may have changed that
         C.loss_gradient(
             self._formula, logits=logits, statistics=statistics, dlogits=out,
             incoming=incoming, factors=self.factors(logits), target=self.target,

@@ -6,6 +6,7 @@ When all rows fit one chunk, that chunk is kept instead and the two GEMMs wait f
 they write the final dweight with no fp32 copy.
 """
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ _ALIGNED, _PADDED, _TILE_ROWS = 8, 64, 256
 # The largest magnitude of an fp16 gradient of the logits, leaving room for the z-loss.
 _FP16_PEAK = 256.0
 _CPU_STEP = 256
+_switch_lock = threading.Lock()
 
 # The loss and z-loss; dlogits, dx, dweight and dbias, where stored; a factor that those still want.
 Outputs = tuple[Tensor | None, ...]
@@ -58,12 +60,26 @@ def _new_logits(rows: int, weight: Tensor) -> Tensor:
     return padded if classes % _ALIGNED == 0 else padded[:, :classes]
 
 
+def _mixed_product(out: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
+    """cuBLAS refuses an fp32 result while torch's process-wide switch asks for fp16 sums."""
+    settings = torch.backends.cuda.matmul
+    with _switch_lock:
+        allowed = a.dtype == torch.float16 and settings.allow_fp16_accumulation
+        if allowed:
+            settings.allow_fp16_accumulation = False
+        try:
+            torch.addmm(out, a, b, torch.float32, beta=int(add), out=out)
+        finally:
+            if allowed:
+                settings.allow_fp16_accumulation = True
+
+
 def _product(out: Tensor, a: Tensor, b: Tensor, *, add: bool = False) -> None:
     """out = a @ b, or out += a @ b. `out` has the operands' dtype, or is fp32."""
     if out.dtype == a.dtype:
         torch.addmm(out, a, b, beta=int(add), out=out)
     elif out.is_cuda and a.numel() and b.numel():
-        torch.addmm(out, a, b, torch.float32, beta=int(add), out=out)
+        _mixed_product(out, a, b, add)
     else:  # torch has no mixed product on the CPU, and whole fp32 operands would break the budget
         if not add:
             out.zero_()
@@ -119,6 +135,28 @@ def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """factor * x, rounded once. `factor` is an fp32 scalar, or has an element for each row."""
     out = new_scaled(x, factor, dtype)
     C.loss_scale_rows(x=torch.atleast_2d(x), factor=factor, out=torch.atleast_2d(out))
+    return out
+
+
+def _counted_rows(
+    x: Tensor,
+    target: Tensor,
+    options: Options,
+    factor: Tensor | None = None,
+    room: Tensor | None = None,
+) -> Tensor:
+    """factor * x with zeros for the ignored rows, from which a NaN would reach all of dweight.
+
+    `room` is contiguous memory that is free for now, and no smaller than x.
+    """
+    if room is None or x.numel() == 0:
+        out = x.new_empty(x.shape)
+    else:
+        out = room.view(x.dtype).as_strided(x.shape, (x.shape[1], 1))
+    C.loss_counted_rows(
+        x=x, factor=factor, out=out, ignore_index=options.ignore_index,
+        target=target if options.l2warp == 0 else None,  # with it, every row has a gradient
+    )  # fmt: skip
     return out
 
 
@@ -196,10 +234,11 @@ def sweep(
             criterion.scan_gradient(
                 logits, target, scanned, incoming=chunk_incoming, factors=factors, column_sums=dbias
             )
+        if dweight is not None:
+            inputs = _counted_rows(inputs, target, options, room=chunk_dx)
+            _form_dweight(dweight, logits, inputs, add=start > 0)
         if dx is not None:
             _form_dx(chunk_dx, logits, weight)
-        if dweight is not None:
-            _form_dweight(dweight, logits, inputs, add=start > 0)
     _sum_over_ranks(dx, criterion.group)
     losses = _criterion.new_losses(statistics, options.reduction, with_z_loss)
     criterion.reduce(statistics, *losses)
@@ -219,16 +258,16 @@ def gradients_from_kept(
     weight: Tensor,
     incoming: Tensor,
     wanted: Sequence[bool],
-    group: str | None,
+    options: Options,
 ) -> Outputs:
     """dx, dweight and dbias. `incoming` goes onto x and dx, which are far smaller than dlogits."""
     dx, dweight, dbias = new_gradients(dlogits, x, weight, incoming, wanted)
     if dx is not None:
         _form_dx(dx, dlogits, weight)
-        _sum_over_ranks(dx, _criterion.find_group(group))
+        _sum_over_ranks(dx, _criterion.find_group(options.group))
         C.loss_scale_rows(x=dx, factor=incoming, out=dx)
     if dweight is not None:
-        _form_dweight(dweight, dlogits, scaled(x, incoming, x.dtype))
+        _form_dweight(dweight, dlogits, _counted_rows(x, options.target, options, incoming))
     if dbias is not None:
         sums = torch.zeros_like(dbias, dtype=torch.float32)
         C.loss_sum_rows(x=dlogits, factor=incoming, out=sums)

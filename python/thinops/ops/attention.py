@@ -102,6 +102,8 @@ def _run_backward(
     deterministic: bool,
 ) -> Gradients:
     dq, dk, dv, dmask = gradients = _new_gradients(x, wanted)
+    if x.pattern is not None:  # a saved-tensor hook may have changed its strides
+        x = x._replace(pattern=x.pattern.contiguous())
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     C.attention_bwd(
         x, o=o, lse=lse, lse_correction=correction, dout=dout, dlse=dlse,

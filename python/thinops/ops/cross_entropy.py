@@ -71,7 +71,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
 
 def _gradients(ctx: Any, saved: tuple[Any, ...], incoming: Tensor, *_: None) -> Gradients:
     (logits, statistics), options = _criterion.restore(ctx, saved)
-    if not ctx.inplace:
+    if not (ctx.inplace and _may_overwrite(logits)):  # a saved-tensor hook may change strides
         return (_BACKWARD(logits, statistics, incoming, *options),)
     dlogits = logits.detach()
     _BACKWARD_INPLACE(dlogits, statistics, incoming, *options)

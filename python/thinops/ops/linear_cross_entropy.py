@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinops._checks import check_count, check_tensor
+from thinops._checks import check_count, check_tensor, surely
 from thinops._dispatch import Gradients, Op, autocast, autocast_dtype
 from thinops.ops import _criterion, _head
 from thinops.ops._criterion import Options, ProcessGroup, Reduction
@@ -23,9 +23,10 @@ _SWEEP = Op(
 )
 _FROM_KEPT = Op(
     "linear_cross_entropy_backward(Tensor dlogits, Tensor x, Tensor weight, Tensor incoming, "
-    "bool[] wanted, str? group) -> (Tensor?, Tensor?, Tensor?)",
+    "bool[] wanted, {group}) -> (Tensor?, Tensor?, Tensor?)",
     run=_head.gradients_from_kept,
     fake=_head.new_gradients,
+    group=Options,
 )
 _SCALED = Op(
     "scale_gradient(Tensor x, Tensor factor, ScalarType dtype) -> Tensor",
@@ -50,9 +51,9 @@ def _where_counted(incoming: Tensor, options: Options) -> Tensor:
     Either way this runs a torch kernel, which gives autograd's thread the CUDA context that its
     first GEMM would otherwise warn about.
     """
-    if options.l2warp != 0:  # ignored rows have a gradient
-        return incoming.clone()
     counted = options.target != options.ignore_index
+    if isinstance(options.l2warp, Tensor) or options.l2warp != 0:  # ignored rows have a gradient
+        counted = counted | (options.l2warp != 0)
     return incoming.where(counted if incoming.ndim else counted.any(), 0)
 
 
@@ -63,7 +64,7 @@ def _gradients(ctx: Any, saved: tuple[Any, ...], incoming: Tensor, *_: None) -> 
     if not any(missing):
         return _scaled(formed, incoming if unscale is None else incoming * unscale, x.dtype)
     if dlogits is not None:
-        rest = _FROM_KEPT(dlogits, x, weight, incoming, missing, options.group)
+        rest = _FROM_KEPT(dlogits, x, weight, incoming, missing, *options)
         pairs = zip(_scaled(formed, incoming, x.dtype), rest, strict=True)
         return tuple(late if early is None else early for early, late in pairs)
     stores = [False, *ctx.needs_input_grad[:3]]
@@ -163,7 +164,7 @@ def linear_cross_entropy(
         count = total if torch.compiler.is_compiling() else rows.shape[0]
 
     # In fp16, applying the incoming gradient to x and dx could overflow or underflow.
-    keepable = x.dtype != torch.float16 and count <= _head.rows_within(budget, weight)
+    keepable = x.dtype != torch.float16 and surely(count <= _head.rows_within(budget, weight))
     formula = (label_smoothing, logit_scale, logit_softcapping, lse_square_scale, l2warp)
     options = _criterion.pack(
         rows, targets, class_weight, divisor, reduction, process_group, ignore_index, formula

@@ -8,8 +8,8 @@ from torch import Tensor
 
 import thinops
 from thinops import nn, nsa
-from thinops._checks import Offsets
-from thinops.nn._nsa import _positions
+from thinops._checks import Offsets, check_not_capturing
+from thinops.nn._nsa import _positions, without_padding
 from thinops.reference import nsa as reference
 
 
@@ -66,6 +66,8 @@ def naive_nsa(
         cu_k = cu_seqlens[1] if isinstance(cu_seqlens, tuple) else cu_seqlens
         pooled = reference.pool(k, block_size=block_size, cu_seqlens=cu_k)
         count = _most(block_counts)
+        if not return_block_indices:
+            count = min(count, k.shape[1] // block_size + 1)
         block_indices = reference.topk(q, pooled, k.shape[1], block_counts=count, **options).long()
     o = reference.parallel_nsa(
         q, k, v, g_cmp, g_slc, g_swa, block_indices=block_indices, block_counts=block_counts,
@@ -113,7 +115,7 @@ def mean_pooling(
     pooled = nsa.pool(x, block_size=chunk_size, cu_seqlens=cu_seqlens)
     if cu_seqlens is None:
         return pooled
-    return pooled[:, : int(((cu_seqlens.diff() + chunk_size - 1) // chunk_size).sum())]
+    return pooled[:, : int(((cu_seqlens.long().diff() + chunk_size - 1) // chunk_size).sum())]
 
 
 class NativeSparseAttention(nn.NativeSparseAttention):
@@ -151,6 +153,10 @@ class NativeSparseAttention(nn.NativeSparseAttention):
         x, cache, cu_seqlens = hidden_states, past_key_values, kwargs.get("cu_seqlens")
         past = 0 if cache is None else cache.get_seq_length(self.layer_idx)
         mask = self._checked_mask(x, attention_mask, cu_seqlens, past > 0, (past,))
+        if past > 0:
+            check_not_capturing("a step that continues a cache", x)
+        if mask is not None:
+            x = without_padding(x, mask[:, past:])
         q, k, v, gates = self._project(x, _positions(x, mask, cu_seqlens, past))
         if cache is not None:
             state = cache.update(

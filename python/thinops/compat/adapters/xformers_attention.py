@@ -91,9 +91,9 @@ def _attend_3d_or_4d(
         return _attend(q, k, v, mask, **options)
     # A mask with n entries repeats along the first axis, which is to say that there are n heads.
     heads = mask.shape[0] if mask is not None and mask.ndim == 3 else 1
-    if heads == 0 or len(q) % heads:
-        raise ValueError(f"att_mask's first axis must divide that of q ({len(q)}), got {heads}")
-    q, k, v = map_operands(lambda x: x.unflatten(0, (len(x) // heads, heads)), q, k, v)
+    if heads == 0 or q.shape[0] % heads:
+        raise ValueError(f"att_mask's first axis must divide that of q ({q.shape[0]}), got {heads}")
+    q, k, v = map_operands(lambda x: x.unflatten(0, (x.shape[0] // heads, heads)), q, k, v)
     return _attend(q, k, v, mask, **options).flatten(0, 1)
 
 
