@@ -247,5 +247,5 @@ Status dsd_sm90(const Product *product, const Call *call) {
   Grid grid = {};
   TRY(plan_grid(call, strips * p.plan.panels_per_head, &p.pipeline, &grid));
   return WITH_HALF_TYPE(product->c.dtype,
-                        WITH_WIDTH(width, launch<dsd_kernel<T, N>>(call, grid, p)));
+                        WITH_WIDTH(N, 64 * width, launch<dsd_kernel<T, N>>(call, grid, p)));
 }

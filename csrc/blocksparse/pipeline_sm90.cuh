@@ -65,18 +65,6 @@ static inline Status plan_grid(const Call *call, int64_t tiles, Pipeline *pipeli
   return OK;
 }
 
-// Evaluates the expression with N as the columns of a tile that is `width` steps wide.
-#define WITH_COLUMNS(columns, ...) \
-  [&] {                            \
-    constexpr int N = columns;     \
-    return __VA_ARGS__;            \
-  }()
-#define WITH_WIDTH(width, ...)                     \
-  ((width) == 1   ? WITH_COLUMNS(64, __VA_ARGS__)  \
-   : (width) == 2 ? WITH_COLUMNS(128, __VA_ARGS__) \
-   : (width) == 3 ? WITH_COLUMNS(192, __VA_ARGS__) \
-                  : WITH_COLUMNS(256, __VA_ARGS__))
-
 // The block's item in a round. Rounds go back and forth, which evens out falling lengths.
 DEVICE uint32_t item_in_round(uint32_t round) {
   return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);

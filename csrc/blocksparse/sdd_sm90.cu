@@ -138,7 +138,8 @@ Status sdd_sm90(const Product *product, const Call *call) {
   Grid grid = {};
   TRY(plan_grid(call, product->c.shape[0] * p.tile_count, &p.pipeline, &grid));
   return WITH_HALF_TYPE(product->c.dtype,
-                        width == 6   ? launch<sdd_kernel<T, 384>>(call, grid, p)
-                        : width == 5 ? launch<sdd_kernel<T, 320>>(call, grid, p)
-                                     : WITH_WIDTH(width, launch<sdd_kernel<T, N>>(call, grid, p)));
+                        width == 6 ? launch<sdd_kernel<T, 384>>(call, grid, p)
+                        : width == 5
+                            ? launch<sdd_kernel<T, 320>>(call, grid, p)
+                            : WITH_WIDTH(N, 64 * width, launch<sdd_kernel<T, N>>(call, grid, p)));
 }

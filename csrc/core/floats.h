@@ -32,6 +32,10 @@ static inline void fill_floats(float *to, int64_t count, float x) {
   for (int64_t i = 0; i < count; i++) to[i] = x;
 }
 
+static inline void scale_floats(float *x, int64_t count, float factor) {
+  for (int64_t i = 0; i < count; i++) x[i] *= factor;
+}
+
 static inline float dot(const float *a, const float *b, int64_t count) {
   float sum = 0;
 #pragma omp simd reduction(+ : sum)

@@ -85,3 +85,73 @@ DEVICE void store_fragment(Destination to, const float *x, char *staging) {
     }
   }
 }
+
+// The rest serves rows that are scattered over a tensor, and needs no shared memory. The *quad* of
+// lanes that shares a row of a fragment holds it as vectors of eight 16-bit elements, in turn.
+constexpr int QUAD_COLUMNS = 32;
+
+// Word j of lane i changes places with word i of lane j.
+DEVICE uint4 transpose_in_quad(uint32_t (&w)[4]) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      if (i & bit) continue;
+      const uint32_t got = __shfl_xor_sync(ALL_LANES, upper ? w[i] : w[i + bit], bit);
+      w[i] = upper ? got : w[i], w[i + bit] = upper ? w[i + bit] : got;
+    }
+  }
+  return make_uint4(w[0], w[1], w[2], w[3]);
+}
+
+// `sums` starts at this lane's first element of the row.
+template <typename T, int COUNT>
+DEVICE void round_quad_row(const float *sums, float factor, uint4 *row) {
+#pragma unroll
+  for (int n = 0; n < COUNT; n++, sums += 16) {
+    uint32_t words[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      words[i] = pack_pair<T>(sums[4 * i] * factor, sums[4 * i + 1] * factor);
+    row[n] = transpose_in_quad(words);
+  }
+}
+
+// The columns from `column` on of the row at `offset`. Those past its end read as zero.
+template <int COUNT>
+DEVICE void load_quad_row(const Tensor &t, int64_t offset, int column, bool vectors, uint4 *row) {
+  const uint16_t *from = (const uint16_t *)t.data + offset;
+  column += threadIdx.x % 4 * 8;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++, column += QUAD_COLUMNS) {
+    row[i] = make_uint4(0, 0, 0, 0);
+    if (vectors && column < t.shape[3]) row[i] = __ldcs((const uint4 *)(from + column));
+#pragma unroll 1
+    for (int c = column + 7; !vectors && c >= column; c--) {
+      const uint4 old = row[i];
+      const uint32_t bits = c < t.shape[3] ? from[c * t.stride[3]] : 0;
+      row[i] = make_uint4(old.x << 16 | bits, old.y << 16 | old.x >> 16, old.z << 16 | old.y >> 16,
+                          old.w << 16 | old.z >> 16);
+    }
+  }
+}
+
+// The rows of `t` are contiguous.
+template <int COUNT>
+DEVICE void store_quad_row(const Tensor &t, int64_t offset, int column, bool vectors,
+                           const uint4 *row) {
+  uint16_t *to = (uint16_t *)t.data + offset;
+  column += threadIdx.x % 4 * 8;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++, column += QUAD_COLUMNS) {
+    uint4 rest = row[i];
+    if (vectors && column < t.shape[3]) __stcs((uint4 *)(to + column), rest);
+#pragma unroll 1
+    for (int c = column; !vectors && c < min(column + 8, (int)t.shape[3]); c++) {
+      to[c] = (uint16_t)rest.x;
+      rest = make_uint4(rest.x >> 16 | rest.y << 16, rest.y >> 16 | rest.z << 16,
+                        rest.z >> 16 | rest.w << 16, rest.w >> 16);
+    }
+  }
+}

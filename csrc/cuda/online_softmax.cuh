@@ -15,6 +15,9 @@
 
 // Here the FMA's error is 2^-15 of a weight, far below the rounding to fp16 that follows.
 constexpr float MAX_FAST_LOGIT = 256;
+// A lazy row max may stay this far under the true one, which spares most rescalings. A key that
+// outweighs the rest still sets it, and so has a weight of exactly 1, which rounding keeps.
+constexpr float MAX_LAG = 0.75F;
 
 struct OnlineSoftmax {
   float max[2];           // of the logits so far; finite, so that differences are never NaN
@@ -26,8 +29,9 @@ struct OnlineSoftmax {
 DEVICE OnlineSoftmax begin_softmax() { return {{-FLT_MAX, -FLT_MAX}, {0, 0}, {1, 1}}; }
 
 // The logits are scale * s, plus row_bias[half] if that is given. `scale` is positive, and hidden
-// entries are -inf. With EXACT, as fp32 results need, the subtraction is always exact.
-template <bool EXACT = false, int COUNT>
+// entries are -inf. With EXACT, as fp32 results need, the subtraction is always exact. With LAZY,
+// the max rises only by more than MAX_LAG.
+template <bool EXACT = false, bool LAZY = false, int COUNT>
 DEVICE void update_row_max(OnlineSoftmax *state, float (&s)[COUNT], float scale,
                            const float *row_bias = nullptr) {
   float largest[4] = {s[0], s[1], s[2], s[3]};
@@ -39,7 +43,8 @@ DEVICE void update_row_max(OnlineSoftmax *state, float (&s)[COUNT], float scale,
   for (int h = 0; h < 2; h++) {
     float own = __fmul_rn(warp_max<4>(fmaxf(largest[2 * h], largest[2 * h + 1])), scale);
     if (row_bias) own += row_bias[h];
-    const float max = fmaxf(state->max[h], own);
+    const float max =
+        LAZY && own - state->max[h] <= MAX_LAG ? state->max[h] : fmaxf(state->max[h], own);
     state->rescale[h] = fast_exp2((state->max[h] - max) * LOG2_E);
     state->max[h] = max;
     state->offset[h] = fminf((row_bias ? max - row_bias[h] : max) * -LOG2_E, FLT_MAX);
@@ -47,7 +52,10 @@ DEVICE void update_row_max(OnlineSoftmax *state, float (&s)[COUNT], float scale,
   }
   if (EXACT || RARELY(__any_sync(ALL_LANES, large))) {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) s[i] = __fmul_rn(s[i], scale) - state->max[fragment_half(i)];
+    for (int i = 0; i < COUNT; i++) {
+      const bool hidden = row_bias && row_bias[fragment_half(i)] == -INFINITY;  // avoids inf - inf
+      s[i] = __fmul_rn(s[i], scale) - (hidden ? INFINITY : state->max[fragment_half(i)]);
+    }
     state->unit = LOG2_E;
 #pragma unroll
     for (int h = 0; h < 2; h++) state->offset[h] = row_bias ? row_bias[h] * LOG2_E : 0;
@@ -64,6 +72,28 @@ DEVICE void exponentiate(OnlineSoftmax *state, float (&s)[COUNT]) {
     sums[fragment_half(i)] += s[i];
   }
   state->sum[0] = sums[0], state->sum[1] = sums[1];
+}
+
+// Takes in a part of each row that has had a softmax of its own, with (max, sum) in `parts`, and
+// gives the factors of that part's weights. The max is lazy, and every lane gets the whole sum.
+template <int COUNT>
+DEVICE void merge_softmax(OnlineSoftmax *state, const float2 *parts, float (&output)[COUNT],
+                          float *factors) {
+  const float rise = fmaxf(parts[0].x - state->max[0], parts[1].x - state->max[1]);
+  if (__any_sync(ALL_LANES, rise > MAX_LAG)) {
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      const float max = fmaxf(state->max[h], parts[h].x);
+      state->rescale[h] = fast_exp2((state->max[h] - max) * LOG2_E);
+      state->max[h] = max, state->sum[h] *= state->rescale[h];
+    }
+    scale_rows(output, state->rescale);
+  }
+#pragma unroll
+  for (int h = 0; h < 2; h++) {
+    factors[h] = fast_exp2((parts[h].x - state->max[h]) * LOG2_E);
+    state->sum[h] += factors[h] * parts[h].y;
+  }
 }
 
 // A row's log-sum-exp is lse + residual. The residual is what rounding took from lse, which beside

@@ -7,8 +7,8 @@
 //   mbarrier_arrive_expect(full, bytes)        ... read stage at.stage ...
 //   tma_load(..., full, ...)                   consumer_release(pipeline, at)
 //
-// A consumer that read the stage with ordinary loads calls fence_async_proxy before it releases a
-// stage that TMA will overwrite.
+// Between ordinary loads from a stage and the TMA that overwrites it there must be a
+// fence_async_proxy: in the consumers before they release, or in the producer once it has acquired.
 #pragma once
 
 #include "cuda/ptx/barrier.cuh"

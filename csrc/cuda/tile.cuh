@@ -47,6 +47,18 @@ DEVICE void copy_row_async(Tile tile, int row, const void *from, int bytes) {
   }
 }
 
+// THREADS threads start the cp.async of `count` rows of a 16-bit tensor, from t[i, first, k] on.
+// The tile's other rows become zero.
+template <int THREADS, typename Tile>
+DEVICE void copy_tile_async(Tile tile, const Tensor &t, int i, int first, int k, int count) {
+#pragma unroll
+  for (int row = threadIdx.x / 8; row < Tile::ROWS; row += THREADS / 8) {
+    const bool present = row < count;
+    const int64_t offset = offset_of(&t, i, present ? first + row : 0, k);
+    copy_row_async(tile, row, (const uint16_t *)t.data + offset, present ? 2 * (int)t.shape[3] : 0);
+  }
+}
+
 // One thread starts the TMA load of the box at (i, j, k, column) into each panel. The map's box is
 // PANEL wide, and its swizzle is ROW_BYTES.
 template <typename Tile>

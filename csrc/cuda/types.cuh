@@ -30,6 +30,16 @@ constexpr bool is_f32 = sizeof(T) == 4;
 // Keeps a branch out of the way of the instruction cache.
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
 
+// Evaluates the expression with NAME as a constant: `yes` if the condition holds, and else `no`.
+#define WITH_CONSTANT(NAME, condition, yes, no, ...) \
+  ((condition) ? [&] { constexpr auto NAME = yes; return __VA_ARGS__; }() \
+               : [&] { constexpr auto NAME = no; return __VA_ARGS__; }())
+#define WITH_BOOL(NAME, condition, ...) WITH_CONSTANT(NAME, condition, true, false, __VA_ARGS__)
+// The same with NAME as `width` rounded up to 64, 128, 192 or 256.
+#define WITH_WIDTH(NAME, width, ...)                                         \
+  ((width) <= 128 ? WITH_CONSTANT(NAME, (width) <= 64, 64, 128, __VA_ARGS__) \
+                  : WITH_CONSTANT(NAME, (width) <= 192, 192, 256, __VA_ARGS__))
+
 constexpr unsigned ALL_LANES = 0xffffffffU;
 constexpr float LOG2_E = 1.4426950408889634F;
 constexpr float LN_2 = 0.6931471805599453F;

@@ -70,3 +70,38 @@ DEVICE void store_float(const Tensor *t, int64_t offset, float x) {
         t->dtype == F16 ? from_float<f16>(x).bits : from_float<bf16>(x).bits;
   }
 }
+
+// One vector of a four-dimensional tensor: from `column` on, in the row at `offset`. Unless the
+// rows consist of `vectors`, it moves element by element, and those past the row's end read as
+// zero.
+template <typename T>
+DEVICE void load_vector(const Tensor &t, int64_t offset, int column, bool vectors, float *out) {
+  const T *row = (const T *)t.data + offset;
+  if (vectors) return unpack_vector<T>(*(const uint4 *)(row + column), out);
+#pragma unroll
+  for (int i = 0; i < VECTOR_LENGTH<T>; i++)
+    out[i] = column + i < t.shape[3] ? to_float(row[(column + i) * t.stride[3]]) : 0;
+}
+
+// The same, not yet widened, so that several loads can be in flight.
+template <typename T>
+DEVICE uint4 load_packed_vector(const Tensor &t, int64_t offset, int column, bool vectors) {
+  if (vectors) return *(const uint4 *)((const T *)t.data + offset + column);
+  float values[VECTOR_LENGTH<T>];
+  load_vector<T>(t, offset, column, false, values);
+  return pack_vector<T>(values);
+}
+
+template <typename T>
+DEVICE void store_vector(const Tensor &t, int64_t offset, int column, bool vectors,
+                         const float *in) {
+  T *row = (T *)t.data + offset;
+  if (vectors) {
+    *(uint4 *)(row + column) = pack_vector<T>(in);
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < VECTOR_LENGTH<T>; i++) {
+    if (column + i < t.shape[3]) row[(column + i) * t.stride[3]] = from_float<T>(in[i]);
+  }
+}

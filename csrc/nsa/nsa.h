@@ -6,6 +6,8 @@
 // A row with no usable slot has o = 0, a row sum of 0 and no gradients.
 #pragma once
 
+#include <float.h>
+
 #include "core/call.h"
 #include "core/sequences.h"
 
@@ -14,7 +16,6 @@ BEGIN_C
 #define NSA_MAX_HEAD_SIZE 256
 #define NSA_MAX_LENGTH (1 << 29)  // so that positions and block numbers fit in an int
 #define BRANCHES 3                // selection first
-#define LOWEST_PEAK (-3e38F)      // starts a running maximum: unlike -inf, it can be subtracted
 
 typedef struct {
   Tensor o;       // [B, TQ, HQ, V]
@@ -34,8 +35,8 @@ typedef struct {
   // Forward writes selection's own o if it is given, and backward needs it. The others are inputs.
   Branch branches[BRANCHES];
   Tensor out;  // forward only: the sum of gate * o
-  // fp32 [B, TQ, HQ, 2], for backward alone: the row max and the row sum of the softmax, in base e
-  // on the CPU and base 2 on CUDA. One float would lose the sum beside a large max.
+  // fp32 [B, TQ, HQ, 2], for backward alone: the row max and the row sum of the softmax. One
+  // float would lose the sum beside a large max.
   Tensor lse;
 
   // Backward only. `dout` is given; the others may be absent. All outputs are contiguous.
@@ -72,7 +73,7 @@ typedef struct {
   Tensor indices;  // contiguous int32 [B, TQ, H, S]
 } TopkParams;
 
-// nsa.c: the checks and the choice of kernel. Every element of each output is written.
+// nsa.c: the checks. Every element of each output is written.
 Status nsa_select_fwd(SelectParams *p, const Call *call);
 Status nsa_select_bwd(SelectParams *p, const Call *call);
 Status nsa_pool_offsets(OffsetParams *p, const Call *call);
@@ -101,15 +102,15 @@ typedef struct {
   int sequence;
   int first_key;  // of its sequence
   int position;   // negative if it sees no key
-} Place;
+} QueryPosition;
 
 HOST_DEVICE bool is_padding(const Tensor *cu_q, int64_t row, int64_t rows) {
   return given(cu_q) && row >= sequence_start(cu_q, sequence_count(cu_q), rows);
 }
 
-HOST_DEVICE Place place_of(const Tensor *cu_q, const Tensor *cu_k, int64_t row, int64_t rows,
-                           int64_t keys) {
-  Place place = {0, 0, -1};
+HOST_DEVICE QueryPosition position_of(const Tensor *cu_q, const Tensor *cu_k, int64_t row,
+                                      int64_t rows, int64_t keys) {
+  QueryPosition place = {0, 0, -1};
   if (given(cu_q)) {
     place.sequence = (int)sequence_of_row(cu_q, row, rows);
     if (place.sequence == sequence_count(cu_q)) return place;
@@ -121,8 +122,8 @@ HOST_DEVICE Place place_of(const Tensor *cu_q, const Tensor *cu_k, int64_t row, 
   return place;
 }
 
-HOST_DEVICE Place query_place(const SelectParams *p, int64_t row) {
-  return place_of(&p->cu_q, &p->cu_k, row, p->q.shape[1], p->k.shape[1]);
+HOST_DEVICE QueryPosition query_position(const SelectParams *p, int64_t row) {
+  return position_of(&p->cu_q, &p->cu_k, row, p->q.shape[1], p->k.shape[1]);
 }
 
 HOST_DEVICE int64_t head_row_count(const SelectParams *p) { return element_count(&p->lse) / 2; }
@@ -142,7 +143,7 @@ HOST_DEVICE int slot_start(const SelectParams *p, int64_t batch, int64_t row, in
 }
 
 // The keys cut into tiles that restart in each sequence, numbered as in sequences.h.
-HOST_DEVICE int64_t key_tile_count(const SelectParams *p, int64_t tile) {
+HOST_DEVICE int64_t kv_tile_count(const SelectParams *p, int64_t tile) {
   const int64_t keys = p->k.shape[1];
   return given(&p->cu_k) ? packed_tile_count(&p->cu_k, keys, tile) : ceil_div(keys, tile);
 }
@@ -150,14 +151,14 @@ HOST_DEVICE int64_t key_tile_count(const SelectParams *p, int64_t tile) {
 typedef struct {
   int sequence;
   int first, count;  // rows of k; an unused number has none
-} KeyTile;
+} KvTile;
 
-HOST_DEVICE KeyTile key_tile(const SelectParams *p, int64_t tile, int64_t number) {
+HOST_DEVICE KvTile find_kv_tile(const SelectParams *p, int64_t tile, int64_t number) {
   PackedTile found = {0, number * tile};
   if (given(&p->cu_k)) found = packed_tile(&p->cu_k, p->k.shape[1], tile, number);
   const Span span = sequence_span(&p->cu_k, found.sequence, p->k.shape[1]);
-  const KeyTile keys = {(int)found.sequence, (int)(span.start + found.row),
-                        (int)clamp64(span.length - found.row, 0, tile)};
+  const KvTile keys = {(int)found.sequence, (int)(span.start + found.row),
+                       (int)clamp64(span.length - found.row, 0, tile)};
   return keys;
 }
 
@@ -184,7 +185,7 @@ typedef struct {
 } Candidates;
 
 HOST_DEVICE Candidates candidates_of(const TopkParams *p, int64_t row) {
-  const Place place = place_of(&p->cu_q, &p->cu_k, row, p->q.shape[1], p->tokens);
+  const QueryPosition place = position_of(&p->cu_q, &p->cu_k, row, p->q.shape[1], p->tokens);
   Candidates c = {0, 0, 0, 0, 0};
   if (place.position < 0) return c;
   const Span keys = sequence_span(&p->cu_cmp, place.sequence, p->k.shape[1]);
@@ -204,13 +205,13 @@ HOST_DEVICE int forced_block(Candidates c, int slot) {
   return slot == 0 ? 0 : c.own - (c.forced - 1 - slot);
 }
 
-// Orders blocks by score, then by falling number. Scores are not negative, so their bits compare as
-// they do, and a NaN cannot upset the order.
-HOST_DEVICE uint64_t merit(uint32_t score_bits, int block) {
+// A key that orders blocks by score, then by falling number. Scores are not negative, so their bits
+// compare as they do, and a NaN cannot upset the order.
+HOST_DEVICE uint64_t sort_key(uint32_t score_bits, int block) {
   return (uint64_t)(score_bits & INT32_MAX) << 32 | (uint32_t)~block;
 }
 
-// A merit of 0 gives -1.
-HOST_DEVICE int block_of_merit(uint64_t value) { return (int)~(uint32_t)value; }
+// A sort key of 0 gives -1.
+HOST_DEVICE int block_of_sort_key(uint64_t value) { return (int)~(uint32_t)value; }
 
 END_C

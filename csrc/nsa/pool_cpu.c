@@ -15,7 +15,7 @@ static void pool_range(const void *context, int64_t begin, int64_t end, float *b
   const PoolParams *p = context;
   const Tensor *x = &p->tokens, *pooled = &p->pooled;
   const int64_t rows = pooled->shape[1], heads = x->shape[2], width = x->shape[3];
-  float *mean = buffer, *line = buffer + width;
+  float *mean = buffer, *token = buffer + width;
   for (int64_t number = begin; number < end; number++) {
     const int64_t batch = number / heads / rows, row = number / heads % rows, head = number % heads;
     const int64_t offset = offset_of(pooled, batch, row, head);
@@ -23,8 +23,8 @@ static void pool_range(const void *context, int64_t begin, int64_t end, float *b
     fill_floats(mean, width, 0);
     if (p->backward) load_floats(pooled, offset, pooled->stride[3], width, mean);
     for (int64_t t = span.start; t < span.start + span.length && !p->backward; t++) {
-      load_floats(x, offset_of(x, batch, t, head), x->stride[3], width, line);
-      add_scaled(mean, 1, line, width);
+      load_floats(x, offset_of(x, batch, t, head), x->stride[3], width, token);
+      add_scaled(mean, 1, token, width);
     }
     for (int64_t i = 0; i < width; i++) mean[i] /= (float)max64(span.length, 1);
     if (!p->backward) store_floats(pooled, offset, 1, width, mean);

@@ -5,13 +5,14 @@
 // 64 pooled keys, so the sum over heads stays in registers. fp32 and packed decoding have tiles of
 // one token.
 #include "cuda/launch.cuh"
-#include "cuda/reduce.cuh"
-#include "nsa/runs.cuh"
+#include "nsa/head_rows.cuh"
 #include "nsa/tiles.cuh"
+
+namespace nsa {
 
 constexpr int64_t SCRATCH_BYTES = 128 << 20;
 constexpr int TILE = 64, WARPS = TILE_THREADS / 32, BLOCKS_PER_MULTIPROCESSOR = 16;
-constexpr int FEWEST_ROWS_FOR_TILES = 8;  // per packed sequence; fewer would waste the scratch
+constexpr int MIN_ROWS_FOR_TILES = 8;  // per packed sequence; fewer would waste the scratch
 
 struct Choice {
   TopkParams p;
@@ -29,16 +30,16 @@ struct Unit {
 
 DEVICE Unit unit_of(const Choice &choice, int64_t number) {
   const TopkParams &p = choice.p;
-  const int64_t rows = p.q.shape[1], line = (choice.first_unit + number) / choice.tiles;
-  const int64_t tile = choice.first_unit + number - line * choice.tiles;
+  const int64_t rows = p.q.shape[1], batch_head = (choice.first_unit + number) / choice.tiles;
+  const int64_t tile = choice.first_unit + number - batch_head * choice.tiles;
   PackedTile found = {0, tile * choice.tile};
   Span span = {0, rows};
   if (given(&p.cu_q) && choice.tile > 1) {
     found = packed_tile(&p.cu_q, rows, choice.tile, tile);
     span = sequence_span(&p.cu_q, found.sequence, rows);
   }
-  return {(int)(line / p.k.shape[2]), (int)(line % p.k.shape[2]), (int)(span.start + found.row),
-          (int)clamp64(span.length - found.row, 0, choice.tile)};
+  return {(int)(batch_head / p.k.shape[2]), (int)(batch_head % p.k.shape[2]),
+          (int)(span.start + found.row), (int)clamp64(span.length - found.row, 0, choice.tile)};
 }
 
 DEVICE float lse_of(const TopkParams &p, HeadRow row) {
@@ -48,27 +49,27 @@ DEVICE float lse_of(const TopkParams &p, HeadRow row) {
 template <typename T, int WIDTH>
 static __global__ void __launch_bounds__(TILE_THREADS)
     score_tiles(const __grid_constant__ Choice choice) {
-  constexpr int TILE_BYTES = TILE * WIDTH * 2;
   const TopkParams &p = choice.p;
   const int number = blockIdx.x / choice.splits, group = group_size(&p.q, &p.k);
   const Unit unit = unit_of(choice, number);
   if (unit.tokens == 0) return;
   const Candidates last = candidates_of(&p, unit.first_token + unit.tokens - 1);
-  const uint32_t keys = shared_address(dynamic_shared()), queries = keys + TILE_BYTES;
-  const int row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  auto *queries = (uint16_t(*)[TILE][WIDTH])dynamic_shared() + 1;  // two stages, after the keys
+  const auto keys = as_tile(queries[-1]);
+  const int row = product_row();
   const float scale = (float)p.scale * LOG2_E;
   const auto copy_head = [&](int g) {
     if (g == group) return;
-    copy_keys<WIDTH>(queries + g % 2 * TILE_BYTES, p.q, unit.batch, unit.head * group + g,
-                     unit.first_token, unit.tokens);
+    copy_tile_async<TILE_THREADS>(as_tile(queries[g % 2]), p.q, unit.batch, unit.first_token,
+                                  unit.head * group + g, unit.tokens);
     copy_async_commit();
   };
 
   for (int first = blockIdx.x % choice.splits * TILE; first < last.scored;
        first += choice.splits * TILE) {
     __syncthreads();
-    copy_keys<WIDTH>(keys, p.k, unit.batch, unit.head, last.first_key + 1 + first,
-                     last.scored - first);
+    copy_tile_async<TILE_THREADS>(keys, p.k, unit.batch, last.first_key + 1 + first, unit.head,
+                                  last.scored - first);
     copy_head(0);
     float sums[32] = {}, s[32], lse[2];
     for (int g = 0; g < group; g++) {
@@ -77,9 +78,9 @@ static __global__ void __launch_bounds__(TILE_THREADS)
         const int token = unit.first_token + min(row + 8 * half, unit.tokens - 1);
         lse[half] = lse_of(p, {unit.batch, token, unit.head * group + g}) * LOG2_E;
       }
-      await_tiles<false, 0>();
+      await_tiles<false>();
       copy_head(g + 1);
-      multiply_rows<T, false, TILE, WIDTH>(s, queries + g % 2 * TILE_BYTES, keys);
+      multiply_nt<T, false>(s, as_tile(queries[g % 2]), keys);
 #pragma unroll
       for (int i = 0; i < 32; i++) sums[i] += fast_exp2(s[i] * scale - lse[fragment_half(i)]);
     }
@@ -96,7 +97,7 @@ static __global__ void __launch_bounds__(TILE_THREADS)
 template <typename T>
 static __global__ void __launch_bounds__(TILE_THREADS)
     score_tokens(const __grid_constant__ Choice choice) {
-  constexpr int RUN = VECTOR_LENGTH<T>, LANES = 8;
+  constexpr int LENGTH = VECTOR_LENGTH<T>, LANES = 8;
   const TopkParams &p = choice.p;
   const int number = blockIdx.x / choice.splits, group = group_size(&p.q, &p.k);
   const int lane = threadIdx.x % 32;
@@ -108,12 +109,12 @@ static __global__ void __launch_bounds__(TILE_THREADS)
     float sum = 0;
     for (int g = lane / LANES; g - lane / LANES < group; g += 32 / LANES) {
       const HeadRow row = {unit.batch, unit.first_token, unit.head * group + min(g, group - 1)};
-      float dot = 0, q[RUN], k[RUN];
-      for (int column = lane % LANES * RUN; column < p.k.shape[3]; column += LANES * RUN) {
-        load_run<T>(p.q, offset_of(p.q, row), column, choice.vectors, q);
-        load_run<T>(p.k, key, column, choice.vectors, k);
+      float dot = 0, q[LENGTH], k[LENGTH];
+      for (int column = lane % LANES * LENGTH; column < p.k.shape[3]; column += LANES * LENGTH) {
+        load_vector<T>(p.q, offset_of(p.q, row), column, choice.vectors, q);
+        load_vector<T>(p.k, key, column, choice.vectors, k);
 #pragma unroll
-        for (int i = 0; i < RUN; i++) dot += q[i] * k[i];
+        for (int i = 0; i < LENGTH; i++) dot += q[i] * k[i];
       }
       dot = warp_sum<LANES>(dot) * (float)p.scale * LOG2_E;
       if (g < group && lane % LANES == 0) sum += fast_exp2(dot - lse_of(p, row) * LOG2_E);
@@ -146,7 +147,7 @@ DEVICE void rescore_if_coarse(const TopkParams &p, HeadRow token, Candidates c, 
       return score_of(p, {token.batch, token.token, token.head * group + g},
                       {token.batch, c.first_key + block, token.head});
     };
-    float own_max = LOWEST_PEAK, own_sum = 0;
+    float own_max = -FLT_MAX, own_sum = 0;
     for (int block = lane; block < c.visible; block += 32) {
       const float s = score(block), next = fmaxf(own_max, s);
       own_sum = own_sum * expf(own_max - next) + expf(s - next), own_max = next;
@@ -188,7 +189,7 @@ static __global__ void __launch_bounds__(TILE_THREADS, 12)
     if (__any_sync(ALL_LANES, spent)) {
       best = second = 0;
       for (int j = lane; j < c.scored; j += 32) {
-        const uint64_t value = merit(__float_as_uint(scores[j]), j + 1);
+        const uint64_t value = sort_key(__float_as_uint(scores[j]), j + 1);
         if (value >= previous) continue;
         second = max(second, min(best, value));
         best = max(best, value);
@@ -196,32 +197,24 @@ static __global__ void __launch_bounds__(TILE_THREADS, 12)
     }
     previous = warp_best(best);
     spent = best == previous && second == 0;
-    if (best == previous) out[slot] = block_of_merit(best), best = second, second = 0;
+    if (best == previous) out[slot] = block_of_sort_key(best), best = second, second = 0;
   }
-}
-
-template <typename T, int WIDTH>
-static Status launch_tiles(const Choice &choice, const Call *call) {
-  const Grid grid = {choice.units * choice.splits, TILE_THREADS, 3 * TILE * WIDTH * 2};
-  return launch<score_tiles<T, WIDTH>>(call, grid, choice);
 }
 
 static Status score_units(const Choice &choice, const Call *call) {
-  const int64_t width = choice.p.k.shape[3];
-  if (choice.tile == 1) {
-    const Grid grid = {choice.units * choice.splits, TILE_THREADS};
-    return WITH_FLOAT_TYPE(choice.p.q.dtype, launch<score_tokens<T>>(call, grid, choice));
-  }
-  return WITH_HALF_TYPE(choice.p.q.dtype, width <= 64    ? launch_tiles<T, 64>(choice, call)
-                                          : width <= 128 ? launch_tiles<T, 128>(choice, call)
-                                          : width <= 192 ? launch_tiles<T, 192>(choice, call)
-                                                         : launch_tiles<T, 256>(choice, call));
+  const Tensor &k = choice.p.k;
+  Grid grid = {choice.units * choice.splits, TILE_THREADS};
+  if (choice.tile == 1)
+    return WITH_FLOAT_TYPE(k.dtype, launch<score_tokens<T>>(call, grid, choice));
+  grid.shared_bytes = 3 * TILE * (int)round_up(k.shape[3], PANEL) * 2;
+  return WITH_HALF_TYPE(k.dtype,
+                        WITH_WIDTH(K, k.shape[3], launch<score_tiles<T, K>>(call, grid, choice)));
 }
 
-Status topk_cuda(TopkParams *p, const Call *call) {
+extern "C" Status topk_cuda(TopkParams *p, const Call *call) {
   const bool packed = given(&p->cu_q);
   const int64_t rows = p->q.shape[1], sequences = packed ? sequence_count(&p->cu_q) : 0;
-  const bool tiled = p->q.dtype != F32 && rows >= FEWEST_ROWS_FOR_TILES * sequences;
+  const bool tiled = p->q.dtype != F32 && rows >= MIN_ROWS_FOR_TILES * sequences;
   if (tiled) {
     TRY(cuda_align_rows(call, &p->q));
     TRY(cuda_align_rows(call, &p->k));
@@ -249,3 +242,5 @@ Status topk_cuda(TopkParams *p, const Call *call) {
   }
   return OK;
 }
+
+}  // namespace nsa

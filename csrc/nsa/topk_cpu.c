@@ -28,7 +28,7 @@ VECTORISED static float sum_probabilities(const Work *w) {
 }
 
 static void find_statistics(const Work *w) {
-  fill_floats(w->row_max, w->group, LOWEST_PEAK);
+  fill_floats(w->row_max, w->group, -FLT_MAX);
   fill_floats(w->row_sum, w->group, 0);
   for (int block = 0; block < w->c.visible; block++) {
     find_logits(w, block);
@@ -49,10 +49,10 @@ static void choose(Candidates c, const float *scores, int64_t slots, int32_t *ou
     }
     uint64_t best = 0;
     for (int block = 1; block <= c.scored && previous > 0; block++) {
-      const uint64_t value = merit(float_bits(scores[block]), block);
+      const uint64_t value = sort_key(float_bits(scores[block]), block);
       if (value < previous && value > best) best = value;
     }
-    out[slot] = block_of_merit(best);
+    out[slot] = block_of_sort_key(best);
     previous = best;
   }
 }

@@ -2,17 +2,19 @@
 // dense causal attention in one pass, with log(times chosen) added to each block's logits.
 //
 // A block of threads has two warpgroups, each with the heads of 64 / group tokens as its rows, and
-// walks the keys 64 at a time through two stages of k and two of v. Whichever warp is the last to
-// leave a stage refills it. Two blocks share a multiprocessor, so that products and softmax
-// overlap.
+// takes the keys 64 at a time through two stages of k and two of v. Two blocks share a
+// multiprocessor, so that products and softmax overlap. That leaves no registers for a producer
+// warp: in place of `empty`, a counter finds the last warp to leave a stage, which refills it.
 #include "cuda/launch.cuh"
-#include "cuda/reduce.cuh"
-#include "nsa/plan.cuh"
-#include "nsa/runs.cuh"
+#include "cuda/online_softmax.cuh"
+#include "nsa/gated_sum.cuh"
 #include "nsa/tiles.cuh"
+#include "nsa/workspace.cuh"
+
+namespace nsa {
 
 constexpr int WARPGROUPS = 2, THREADS = WARPGROUPS * TILE_THREADS, KEYS = 64;
-constexpr int MOST_TOKENS = WARPGROUPS * 64 / FEWEST_DENSE_HEADS;
+constexpr int MAX_TOKENS = WARPGROUPS * 64 / MIN_DENSE_HEADS;
 enum { K_OPERAND, V_OPERAND };
 
 struct DenseParams {
@@ -25,9 +27,10 @@ struct DenseParams {
 
 template <int WIDTH>
 struct DenseMemory {
-  uint16_t q[WARPGROUPS][64 * WIDTH], stages[2][2][KEYS * WIDTH];  // [operand][step % 2]
-  uint8_t times[MOST_TOKENS][MOST_DENSE_KEYS / KEYS];              // by token and block
-  uint64_t q_full, full[2][2];
+  uint16_t q[WARPGROUPS][64][WIDTH], stages[2][2][KEYS][WIDTH];  // [operand][step % 2]
+  uint8_t times[MAX_TOKENS][MAX_DENSE_KEYS / KEYS];              // by token and block
+  uint64_t q_full;
+  Pipeline<2> pipelines[2];
   unsigned departures[2][2];
 };
 
@@ -39,7 +42,8 @@ struct DenseTile {
 DEVICE DenseTile find_tile(const DenseParams &params) {
   const SelectParams &p = params.p;
   const int size = WARPGROUPS * params.tokens, heads = (int)p.k.shape[2];
-  const int line = blockIdx.x / params.tiles, tile = params.tiles - 1 - blockIdx.x % params.tiles;
+  const int batch_head = blockIdx.x / params.tiles,
+            tile = params.tiles - 1 - blockIdx.x % params.tiles;
   PackedTile found = {0, (int64_t)tile * size};
   if (given(&p.cu_q)) found = packed_tile(&p.cu_q, p.q.shape[1], size, tile);
   const Span q = sequence_span(&p.cu_q, found.sequence, p.q.shape[1]);
@@ -47,8 +51,8 @@ DEVICE DenseTile find_tile(const DenseParams &params) {
   const int position = (int)(found.row + k.length - q.length);
   const int tokens = min(min(size, (int)(q.length - found.row)),
                          dense_positions(params.limit, k.length) - position);
-  return {line / heads,
-          line % heads,
+  return {batch_head / heads,
+          batch_head % heads,
           (int)(q.start + found.row),
           tokens,
           (int)k.start,
@@ -60,10 +64,10 @@ template <int WIDTH>
 DEVICE void fill_stage(const DenseParams &params, DenseMemory<WIDTH> &memory, const DenseTile &tile,
                        int operand, int step) {
   if (step >= tile.steps) return;
-  const uint32_t full = shared_address(&memory.full[operand][step % 2]);
+  const uint32_t full = shared_address(&memory.pipelines[operand].full[step % 2]);
   mbarrier_arrive_expect(full, KEYS * WIDTH * 2);
-  load_box<KEYS, WIDTH>(memory.stages[operand][step % 2], 0, &params.maps[operand], full,
-                        {tile.batch, tile.first_key + step * KEYS, tile.head});
+  load_rows(as_tile(memory.stages[operand][step % 2]), &params.maps[operand], full,
+            {tile.batch, tile.first_key + step * KEYS, tile.head});
 }
 
 template <int WIDTH>
@@ -79,17 +83,14 @@ template <int WIDTH>
 DEVICE void start_loads(const DenseParams &params, DenseMemory<WIDTH> &memory,
                         const DenseTile &tile) {
   mbarrier_init(shared_address(&memory.q_full), 1);
-  for (int i = 0; i < 4; i++) {
-    mbarrier_init(shared_address(&memory.full[i / 2][i % 2]), 1);
-    memory.departures[i / 2][i % 2] = 0;
-  }
+  for (Pipeline<2> &pipeline : memory.pipelines) init_pipeline(pipeline, 1, 1);
+  for (int i = 0; i < 4; i++) memory.departures[i / 2][i % 2] = 0;
   fence_mbarrier_init();
   mbarrier_arrive_expect(shared_address(&memory.q_full),
                          WARPGROUPS * params.tokens * params.group * WIDTH * 2);
   for (int w = 0; w < WARPGROUPS; w++) {
-    load_box<64, WIDTH>(
-        memory.q[w], 0, &params.q_map, shared_address(&memory.q_full),
-        {tile.batch, tile.first_token + w * params.tokens, tile.head * params.group});
+    load_rows(as_tile(memory.q[w]), &params.q_map, shared_address(&memory.q_full),
+              {tile.batch, tile.first_token + w * params.tokens, tile.head * params.group});
   }
   for (int i = 0; i < 4; i++) fill_stage(params, memory, tile, i % 2, i / 2);
 }
@@ -121,36 +122,9 @@ DEVICE void clear_unseen_values(uint32_t stage, int seen) {
   __syncthreads();
 }
 
-// One step of the running softmax: scores become weights, and `sums` moves to the new peak.
-template <int COUNT>
-DEVICE void weigh_step(float (&s)[32], float scale, const float *bias, float *peak, float *total,
-                       float (&sums)[COUNT]) {
-  float largest[2] = {-INFINITY, -INFINITY}, decay[2], offset[2];
-  bool large = false;
-#pragma unroll
-  for (int i = 0; i < 32; i++) largest[fragment_half(i)] = fmaxf(largest[fragment_half(i)], s[i]);
-#pragma unroll
-  for (int r = 0; r < 2; r++) {
-    const float own = __fmul_rn(warp_max<4>(largest[r]), scale) + bias[r];
-    const float next = own - peak[r] > MAX_LAG ? own : peak[r];
-    decay[r] = fast_exp2(peak[r] - next), offset[r] = bias[r] - next;
-    peak[r] = next, total[r] *= decay[r];
-    large |= fabsf(next) > MAX_FUSED_SCORE && next != LOWEST_PEAK;
-  }
-  if (__any_sync(ALL_LANES, large)) {
-#pragma unroll
-    for (int i = 0; i < 32; i++) s[i] = __fmul_rn(s[i], scale) - peak[fragment_half(i)];
-    scale = 1, offset[0] = bias[0], offset[1] = bias[1];
-  }
-#pragma unroll
-  for (int i = 0; i < 32; i++)
-    total[fragment_half(i)] += s[i] = fast_exp2(fmaf(s[i], scale, offset[fragment_half(i)]));
-  if (__any_sync(ALL_LANES, decay[0] != 1 || decay[1] != 1)) scale_rows(sums, decay);
-}
-
 template <typename T, int WIDTH>
 static __global__ void __launch_bounds__(THREADS, 2)
-    attend_densely(const __grid_constant__ DenseParams params) {
+    select_dense_kernel(const __grid_constant__ DenseParams params) {
   auto &memory = *(DenseMemory<WIDTH> *)dynamic_shared();
   const SelectParams &p = params.p;
   const DenseTile tile = find_tile(params);
@@ -159,72 +133,70 @@ static __global__ void __launch_bounds__(THREADS, 2)
   count_choices(p, memory, tile);
 
   const int warpgroup = __shfl_sync(ALL_LANES, (int)threadIdx.x / TILE_THREADS, 0);
-  const int g = threadIdx.x % TILE_THREADS / 32 * 16 + threadIdx.x % 32 / 4;
+  const int g = product_row();
   int token[2];
 #pragma unroll
   for (int r = 0; r < 2; r++)
     token[r] = warpgroup * params.tokens + min((g + 8 * r) / params.group, params.tokens - 1);
-  const float scale = (float)p.scale * LOG2_E;
-  float sums[WIDTH / 2] = {}, peak[2] = {LOWEST_PEAK, LOWEST_PEAK}, total[2] = {};
+  float sums[WIDTH / 2] = {};
+  OnlineSoftmax softmax = begin_softmax();
   mbarrier_wait(shared_address(&memory.q_full), 0);
   for (int step = 0; step < tile.steps; step++) {
-    const uint32_t values = shared_address(memory.stages[V_OPERAND][step % 2]);
+    const auto values = as_tile(memory.stages[V_OPERAND][step % 2]);
     const int reach = tile.first_position - step * KEYS;  // the first token's last key
     float s[32], bias[2];
-    mbarrier_wait(shared_address(&memory.full[K_OPERAND][step % 2]), step / 2 % 2);
+    consumer_wait(memory.pipelines[K_OPERAND], state_after<2>(step));
     wgmma_fence();
-    multiply_rows<T, true, KEYS, WIDTH>(s, shared_address(memory.q[warpgroup]),
-                                        shared_address(memory.stages[K_OPERAND][step % 2]));
+    start_gemm_nt<T>(s, as_tile(memory.q[warpgroup]), as_tile(memory.stages[K_OPERAND][step % 2]));
     wgmma_commit();
 #pragma unroll
-    for (int r = 0; r < 2; r++) bias[r] = fast_log2(memory.times[token[r]][step]);
+    for (int r = 0; r < 2; r++) bias[r] = fast_log2(memory.times[token[r]][step]) * LN_2;
     await_products<true>(s);
     leave_stage(params, memory, tile, K_OPERAND, step);
-    if (reach < KEYS - 1) {
-#pragma unroll
-      for (int i = 0; i < 32; i++) {
-        if (i / 4 * 8 + i % 2 > reach + token[fragment_half(i)] - (int)threadIdx.x % 4 * 2)
-          s[i] = -INFINITY;
-      }
-    }
-    weigh_step(s, scale, bias, peak, total, sums);
+    const int last_keys[2] = {reach + token[0], reach + token[1]};
+    if (reach < KEYS - 1) hide_later_keys(s, last_keys);
+    update_row_max<false, true>(&softmax, s, (float)p.scale, bias);
+    exponentiate(&softmax, s);
+    if (__any_sync(ALL_LANES, softmax.rescale[0] != 1 || softmax.rescale[1] != 1))
+      scale_rows(sums, softmax.rescale);
     Operand<T, KEYS> weights;
     round_fragment(&weights, s);
 
-    mbarrier_wait(shared_address(&memory.full[V_OPERAND][step % 2]), step / 2 % 2);
+    consumer_wait(memory.pipelines[V_OPERAND], state_after<2>(step));
     if (given(&p.cu_k) && reach + tile.tokens < KEYS)
-      clear_unseen_values<WIDTH>(values, reach + tile.tokens);
+      clear_unseen_values<WIDTH>(values.address, reach + tile.tokens);
     hold_registers(sums);
     wgmma_fence();
-    add_product<T, true, KEYS, WIDTH>(sums, weights.words, values);
+    start_gemm_nn(sums, weights, values);
     wgmma_commit();
     await_products<true>(sums);
     leave_stage(params, memory, tile, V_OPERAND, step);
   }
 
-  uint4 runs[2][WIDTH / 32];
+  uint4 o[2][WIDTH / 32];
+  float row_sum[2];
 #pragma unroll
   for (int r = 0; r < 2; r++) {
-    total[r] = warp_sum<4>(total[r]);
-    gather_runs<T, WIDTH / 32>(sums + 2 * r, total[r] == 0 ? 0 : 1 / total[r], runs[r]);
+    row_sum[r] = warp_sum<4>(softmax.sum[r]);
+    round_quad_row<T, WIDTH / 32>(sums + 2 * r, row_sum[r] == 0 ? 0 : 1 / row_sum[r], o[r]);
   }
 #pragma unroll
   for (int r = 0; r < 2; r++) {
     const int head = g + 8 * r - (token[r] - warpgroup * params.tokens) * params.group;
     if (token[r] >= tile.tokens || head >= params.group) continue;
     const HeadRow row = {tile.batch, tile.first_token + token[r], tile.head * params.group + head};
-    write_output<T, WIDTH / 32>(p, row, 0, params.vectors, peak[r], total[r], runs[r]);
+    write_output<T, WIDTH / 32>(p, row, 0, params.vectors, softmax.max[r], row_sum[r], o[r]);
   }
 }
 
-template <typename T, int WIDTH>
+template <int WIDTH>
 static Status launch_dense(const DenseParams &params, const Call *call) {
   const Tensor &k = params.p.k;
   const Grid grid = {k.shape[0] * k.shape[2] * params.tiles, THREADS, sizeof(DenseMemory<WIDTH>)};
-  return launch<attend_densely<T, WIDTH>>(call, grid, params);
+  return WITH_HALF_TYPE(k.dtype, launch<select_dense_kernel<T, WIDTH>>(call, grid, params));
 }
 
-Status select_dense_sm90(const SelectParams *p, const Call *call, int limit) {
+Status select_fwd_dense_sm90(const SelectParams *p, const Call *call, int limit) {
   DenseParams params = {{}, {}, *p, group_size(&p->q, &p->k)};
   params.tokens = 64 / params.group, params.limit = limit;
   params.vectors = outputs_are_vectors(p);
@@ -238,6 +210,7 @@ Status select_dense_sm90(const SelectParams *p, const Call *call, int limit) {
   TRY(make_tensor_map(&params.maps[K_OPERAND], &p->k, key_box, PANEL_ROW_BYTES));
   TRY(make_tensor_map(&params.maps[V_OPERAND], &p->v, key_box, PANEL_ROW_BYTES));
   const bool narrow = p->k.shape[3] <= PANEL && p->v.shape[3] <= PANEL;
-  return WITH_HALF_TYPE(p->q.dtype, narrow ? launch_dense<T, PANEL>(params, call)
-                                           : launch_dense<T, 2 * PANEL>(params, call));
+  return (narrow ? launch_dense<PANEL> : launch_dense<2 * PANEL>)(params, call);
 }
+
+}  // namespace nsa

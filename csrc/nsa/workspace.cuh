@@ -1,0 +1,150 @@
+// How selection's CUDA kernels divide their work, and the scratch memory that they share.
+//
+// Keys are cut into *KV tiles* of min(block, 64). A *selection* is one token and KV head with one
+// chosen KV tile, so a slot of 128 keys makes two. Neighbouring tokens choose different tiles, and
+// no single order of work shares both queries and keys. The kernels therefore make two passes:
+//
+//   by KV tile (select_qk.cuh, select_dkdv.cuh): one tile meets the gathered queries that chose it,
+//     and each selection's weights (P in forward, dS in backward) go to scratch memory;
+//   by token (select_pv.cuh): neighbouring tokens multiply their weights by the values (in backward
+//     the keys), and share one load of each tile that any of them chose.
+//
+// A *query slab* is as many tokens of one KV head as have queries that fit in L2. invert_indices.cu
+// sorts each slab's selections by KV tile, and cuts the lists into *work items*. A *chunk* is as
+// many slabs as the scratch holds.
+#pragma once
+
+#include "cuda/divisor.cuh"
+#include "cuda/tensor_map.h"
+#include "nsa/nsa.h"
+
+namespace nsa {
+
+constexpr int MAX_TILE_KEYS = 64;
+constexpr int DENSE_ROW = -2;  // in first_keys: the dense kernel serves this token
+// The dense kernel's table of counts has room for these.
+constexpr int MIN_DENSE_HEADS = 4;
+constexpr int MAX_DENSE_KEYS = 8192;
+constexpr int MAX_DENSE_SLOTS = 255;
+
+// How many of a sequence's first positions the dense kernel serves. It takes all of them if only a
+// few would be left.
+HOST_DEVICE int dense_positions(int limit, int64_t keys) {
+  return keys <= min64(limit + limit / 2, MAX_DENSE_KEYS) ? (int)keys : limit;
+}
+
+// Some of one slab's selections with one KV tile.
+struct __align__(16) WorkItem {
+  int slab;
+  int first_entry, entries;  // within the slab's list
+  int first_key, keys;       // rows of k
+  int shift;                 // query row t sees the rows of k up to t + shift
+};
+
+struct Queue {
+  int items, taken;
+  int has_sparse_rows;  // whether any token of the chunk is not a DENSE_ROW
+};
+
+// What backward needs to know about a query head. Its row max is stored times LOG2_E, ready for
+// one FMA. Past MAX_FAST_LOGIT it is stored times 2, which is exact and tells the two apart.
+struct __align__(16) RowStatistics {
+  float scaled_max;
+  float delta;   // dout.o
+  float factor;  // gate / row sum
+  int last_key;  // the last row of k that it sees
+};
+
+struct Plan {
+  // On Hopper, queries are gathered in boxes of this many heads. With 0 they go by cp.async.
+  TensorMap q_map, dout_map, k_map, v_map;
+  int box_heads;
+
+  SelectParams p;
+  int dense_limit;  // for dense_positions, or 0 if the dense kernel does not run
+  int group, token_selections;
+  int tile_keys, tile_keys_log2, kv_tiles;
+  Divisor by_group, by_token_selections;
+  int slab_tokens, slab_selections, slabs_per_head, slabs, chunk_slabs;
+  int item_entries;     // at most
+  int64_t chunk_items;  // at most
+  int lists;            // per KV tile: 1, or one per warp when the order must repeat
+
+  int *chosen;      // [slabs, slab_selections]: the KV tile's number, or -1
+  int *first_keys;  // [slabs, slab_selections]: its first row in k, -1 or DENSE_ROW
+  int *entries;     // [slabs, slab_selections]: their numbers, sorted by KV tile
+  int *counters;    // [slabs, kv_tiles, lists], or NULL if they fit in shared memory
+  WorkItem *items;  // [chunks, chunk_items]
+  Queue *queues;    // [chunks]
+
+  // The chunk in hand. A selection's weights are [tile_keys / 16, group, 16], in q's dtype; each 16
+  // keys are in the order 0 1 8 9 2 3 10 11 ..., so that a lane reads its part of a fragment at
+  // once.
+  int chunk;
+  void *weights;  // of [chunk_slabs, slab_selections] and a spare; NULL in a backward without dq
+  float2 *max_and_sum;  // forward: of each row of those weights
+
+  RowStatistics *statistics;     // backward: [B, TQ, HQ]
+  RowStatistics *no_statistics;  // MAX_BOX_HEADS of zeros
+  float *dk_sums, *dv_sums;      // backward: [B, TK, H, summed_width], or NULL
+};
+
+struct QuerySlab {
+  int batch, head, first_token, tokens;
+};
+
+HOST_DEVICE QuerySlab slab_of(const Plan *plan, int number) {
+  const int batch_head = number / plan->slabs_per_head, heads = (int)plan->p.k.shape[2];
+  const int first = (number - batch_head * plan->slabs_per_head) * plan->slab_tokens;
+  const QuerySlab slab = {batch_head / heads, batch_head % heads, first,
+                          (int)min64(plan->slab_tokens, plan->p.q.shape[1] - first)};
+  return slab;
+}
+
+HOST_DEVICE const RowStatistics *statistics_of(const Plan *plan, HeadRow row) {
+  const int64_t *shape = plan->p.q.shape;
+  return plan->statistics + (row.batch * shape[1] + row.token) * shape[2] + row.head;
+}
+
+// The length of a row of dk_sums or dv_sums.
+HOST_DEVICE int summed_width(int64_t width) { return ((int)width + 7) / 8 * 8; }
+
+constexpr int MAX_BOX_HEADS = 16;
+constexpr int INDEX_WARPS = 32;
+constexpr int SHARED_COUNTERS = 8192;
+
+HOST_DEVICE int chunk_count(const Plan *plan) {
+  return (int)ceil_div(plan->slabs, plan->chunk_slabs);
+}
+
+// A slot of 128 keys makes two selections.
+HOST_DEVICE int selections_per_token(const SelectParams *p) {
+  return (int)(p->indices.shape[3] * ceil_div(p->block, MAX_TILE_KEYS));
+}
+
+// The first key of a token's selection, counted within its sequence, or -1 if it sees none.
+DEVICE int selection_start(const SelectParams &p, HeadRow token, int index, int position) {
+  const int halved = p.block > MAX_TILE_KEYS;
+  const int start = slot_start(&p, token.batch, token.token, token.head, index >> halved, position);
+  const int first = start + (index & halved) * MAX_TILE_KEYS;
+  return start < 0 || first > position ? -1 : first;
+}
+
+Status plan_workspace(Plan *plan, const Call *call, bool weights, bool max_and_sum);
+Status invert_indices(const Plan *plan, const Call *call);
+template <bool HOPPER>
+Status select_qk(const Plan *plan, const Call *call);
+template <bool TMA>
+Status select_pv(const Plan *plan, const Call *call, bool forward);
+Status select_fwd_dense_sm90(const SelectParams *p, const Call *call, int limit);
+Status select_fwd_fp32(const SelectParams *p, const Call *call);
+double decode_scratch_bytes(const SelectParams *p);
+Status decode(const SelectParams *p, const Call *call);
+
+Status bwd_preprocess(const Plan *plan, const Call *call);
+template <bool HOPPER>
+Status select_dkdv(const Plan *plan, const Call *call);
+Status select_dkdv_sm90(const Plan *plan, const Call *call);
+Status select_bwd_fp32(const Plan *plan, const Call *call);
+
+}  // namespace nsa
