@@ -28,7 +28,7 @@ static int32_t *new_table(void *owner, int64_t rows, int64_t fields) {
   return data;
 }
 
-// plan_product(pattern, block, transposed) -> (tables, (run, shortest, longest))
+// plan_product(pattern, block, transposed) -> (tables, (gather_width, shortest, longest))
 static PyObject *py_plan_product(PyObject *module, PyObject *args) {
   PyObject *array;
   long long block;
@@ -40,7 +40,7 @@ static PyObject *py_plan_product(PyObject *module, PyObject *args) {
   PyObject *tables = PyList_New(0);
   Status status = tables ? read_pattern(array, block, &pattern) : ALREADY_RAISED;
   if (status == OK) status = plan_product(&pattern, transposed, new_table, tables, &o);
-  PyObject *plan = status == OK ? Py_BuildValue("O(LLL)", tables, (long long)o.run,
+  PyObject *plan = status == OK ? Py_BuildValue("O(LLL)", tables, (long long)o.gather_width,
                                                 (long long)o.shortest, (long long)o.longest)
                                 : raise_status(status);
   Py_XDECREF(tables);

@@ -4,14 +4,17 @@
 // The producers gather the step's squares of a, with zeros for absent ones, and the rows of b that
 // the step meets. A warpgroup skips the columns of cells in which its 64 rows are empty, so those
 // are not even zeroed.
-#include "blocksparse/pipeline_sm90.cuh"
+#include "blocksparse/mainloop_sm90.cuh"
+#include "blocksparse/scheduler_sm90.cuh"
+
+namespace blocksparse {
 
 // A band of b should stay in L2, but be wide enough for its tiles to share their reads of a.
 constexpr int64_t BAND_BYTES = 20 << 20, NARROWEST_BAND = 8;
 
 struct DsdParams {
   TensorMap a, b, c;
-  Pipeline pipeline;
+  Gemm gemm;
   Plan plan;
   const uint4 *packed;
   int64_t batch_stride;  // in vectors
@@ -19,17 +22,17 @@ struct DsdParams {
   uint32_t heads, strips_per_head, strips, band;
 };
 
-struct Tile {
+struct DsdTile {
   int z, head, strip;
-  int row;     // of this consumer warp
-  Span steps;  // of a negative count past the last tile
+  int row;      // of this consumer warp
+  Range steps;  // their count is negative past the last tile
 };
 
 // Items go band by band, so that a band of b stays in L2 for all its panels. Every other band takes
 // them shortest first, so that lengths never jump and neighbouring rounds make up for each other.
-DEVICE Tile find_tile(const DsdParams &p, uint32_t round) {
+DEVICE DsdTile find_tile(const DsdParams &p, uint32_t round) {
   const uint32_t item = item_in_round(round), panels = p.plan.panels_per_head;
-  if (item >= p.pipeline.items) return {0, 0, 0, 0, {0, -1}};
+  if (item >= p.gemm.items) return {0, 0, 0, 0, {0, -1}};
   const uint32_t band = item / (panels * p.band), first = band * p.band;
   const uint32_t width = min(p.band, p.strips - first), in_band = item - first * panels;
   const uint32_t rank = in_band / width, strip = first + in_band % width;
@@ -53,7 +56,7 @@ struct Reading {
   int square, line, mask;
 };
 
-DEVICE Reading read_steps(const Plan &plan, const Reader &reader, Span steps, int done) {
+DEVICE Reading read_steps(const Plan &plan, const Reader &reader, Range steps, int done) {
   const int index = done + threadIdx.x % 32 / 8;
   if (index >= steps.count) return {};
   const int32_t *step = step_at(&plan, steps.first + index);
@@ -62,12 +65,12 @@ DEVICE Reading read_steps(const Plan &plan, const Reader &reader, Span steps, in
 }
 
 // TMA asks L2 for one row of a box at a time, which for small blocks costs more than the product.
-// copy_async asks for 128 bytes: eight lanes copy a piece of 512, and a warp has eight pieces a
+// copy_async asks for 128 bytes. Eight lanes copy 512 bytes, and a warp has eight such parts a
 // step.
 constexpr int ABSENT_CELL = -1, SKIPPED_CELL = -2;
 
 struct Copier {
-  int reader[2];  // the lane, of a step's eight, that knows the piece's square
+  int reader[2];  // the lane, of a step's eight, that knows the part's square
   uint32_t place[2], swizzle;
   int vector;  // in the square
 };
@@ -106,28 +109,29 @@ struct Producer {
   int box_n;
 };
 
-// The warps share out the boxes of B, so that each warp keeps to one run of a step.
+// The warps share out the boxes of B, so that each warp keeps to one gather of a step.
 DEVICE Producer make_producer(const DsdParams &p, int warp) {
-  const Tiling &b = p.pipeline.b;
-  const int lane = threadIdx.x % 32, runs = DEPTH / b.box_depth, shift = square_shift(p.plan.block);
+  const Tiling &b = p.gemm.b;
+  const int lane = threadIdx.x % 32, gathers = DEPTH / b.box_depth,
+            shift = square_shift(p.plan.block);
   const int box = lane * PRODUCER_WARPS + warp;
-  const int box_k = box % runs * b.box_depth, box_n = box / runs * 64;
+  const int box_k = box % gathers * b.box_depth, box_n = box / gathers * 64;
   const int square = lane % 8 * PRODUCER_WARPS + warp;
   const int m = square >> (2 - shift) << shift, k = (square << shift) % STEP_CELLS;
-  const uint32_t place = box_offset(p.pipeline.a, m * CELL, k * CELL);
+  const uint32_t place = box_offset(p.gemm.a, m * CELL, k * CELL);
   return {{m, k, STEP_LINES + box_k / CELL},
           make_copier(shift, place),
           m < PANEL_CELLS ? 1U << (m / 4 * STEP_CELLS + k) : 0,
           place,
-          p.pipeline.copied ? 0U : CELL * CELL * 2 << 2 * shift,
+          p.gemm.copied ? 0U : CELL * CELL * 2 << 2 * shift,
           A_BYTES + box_offset(b, box_n, box_k),
           box_n};
 }
 
 // Fills the stages of `count` steps, which the lanes have read.
 template <int N>
-DEVICE void fill_stages(const DsdParams &p, const Producer &own, Ring<N> &ring, const Tile &tile,
-                        Reading read, int count) {
+DEVICE void fill_stages(const DsdParams &p, const Producer &own, PipelineState &at,
+                        const DsdTile &tile, Reading read, int count) {
   const int lane = threadIdx.x % 32;
   const bool needed = read.mask & own.mask_bit;
   const int cell =
@@ -137,17 +141,17 @@ DEVICE void fill_stages(const DsdParams &p, const Producer &own, Ring<N> &ring, 
   const int starts = line_start(read.line, p.plan.column_cells);
   const uint4 *packed = p.packed + tile.z * p.batch_stride;
 #pragma unroll 1
-  for (int first = 0; first < 8 * count; first += 8, advance(ring)) {
+  for (int first = 0; first < 8 * count; first += 8, advance(at, STAGES<N>)) {
     const int k = __shfl_sync(ALL_LANES, starts, first);
-    const uint32_t stage = stage_of(ring), full = full_barrier(ring);
-    mbarrier_wait(empty_barrier(ring), ring.parity ^ 1);
-    if ((int)threadIdx.x == first) *mask_of(ring) = read.mask;
+    const uint32_t stage = shared_address(gemm_memory().ring) + at.stage * STAGE_BYTES<N>;
+    const uint32_t full = producer_acquire(gemm_memory().pipeline, at);
+    if ((int)threadIdx.x == first) gemm_memory().masks[at.stage] = read.mask;
     if (lane == first) mbarrier_arrive_expect(full, bytes);
     if (own.box_n < N) {
-      load_box(stage + own.box_place, &p.b, p.pipeline.b.across, full, tile.z, tile.head,
+      load_box(stage + own.box_place, &p.b, p.gemm.b.mn_major, full, tile.z, tile.head,
                tile.strip * N + own.box_n, k);
     }
-    if (p.pipeline.copied) {
+    if (p.gemm.copied) {
       copy_squares(own.copier, stage, packed, cell, first);
       mbarrier_arrive_after_copies(full);
     } else if (needed && lane / 8 * 8 == first) {
@@ -159,12 +163,13 @@ DEVICE void fill_stages(const DsdParams &p, const Producer &own, Ring<N> &ring, 
 }
 
 template <int N>
-DEVICE void produce(const DsdParams &p, Ring<N> ring, int warp, Schedule<Tile> schedule) {
+DEVICE void produce(const DsdParams &p, int warp, Schedule<DsdTile> schedule) {
   const Producer own = make_producer(p, warp);
-  Tile tile = next_tile(p, schedule);
+  PipelineState at = {};
+  DsdTile tile = next_tile(p, schedule);
   Reading ahead = read_steps(p.plan, own.reader, tile.steps, 0);
   while (tile.steps.count >= 0) {
-    const Tile next = next_tile(p, schedule);
+    const DsdTile next = next_tile(p, schedule);
     int done = 0;
     do {
       const Reading read = ahead;
@@ -172,25 +177,26 @@ DEVICE void produce(const DsdParams &p, Ring<N> ring, int warp, Schedule<Tile> s
       done += STEPS_AT_ONCE;
       const bool more = done < tile.steps.count;
       ahead = read_steps(p.plan, own.reader, more ? tile.steps : next.steps, more ? done : 0);
-      fill_stages<N>(p, own, ring, tile, read, count);
+      fill_stages<N>(p, own, at, tile, read, count);
     } while (done < tile.steps.count);
     tile = next;
   }
 }
 
 template <typename T, int N>
-DEVICE void consume(const DsdParams &p, Ring<N> ring, int warp, Schedule<Tile> schedule) {
-  uint32_t chunk = first_chunk(ring.base, warp);
-  for (Tile tile; (tile = next_tile(p, schedule)).steps.count >= 0;) {
+DEVICE void consume(const DsdParams &p, int warp, Schedule<DsdTile> schedule) {
+  uint32_t chunk = shared_address(gemm_memory().chunks[warp]);
+  PipelineState at = {};
+  for (DsdTile tile; (tile = next_tile(p, schedule)).steps.count >= 0;) {
     float sums[N / 2];
-    multiply<T, N, true>(p.pipeline, ring, warp / 4, tile.steps.count, sums);
+    multiply<T, N, true>(p.gemm, at, warp / 4, tile.steps.count, sums);
 #pragma unroll
     for (int j = 0; j < N / 64; j++) {
-      write_chunk<T>(p.pipeline, chunk, sums + 32 * j);
+      write_chunk<T>(p.gemm, chunk, sums + 32 * j);
       const int m = tile.row, n = tile.strip * N + 64 * j;
-      const bool across = p.pipeline.c_across;
+      const bool mn_major = p.gemm.c_mn_major;
       if (threadIdx.x % 32 == 0)
-        tma_store(&p.c, chunk, tile.z, tile.head, across ? n : m, across ? m : n);
+        tma_store(&p.c, chunk, tile.z, tile.head, mn_major ? n : m, mn_major ? m : n);
       bulk_commit();
     }
   }
@@ -203,12 +209,12 @@ static __global__ void __launch_bounds__(THREADS, 1)
   if (threadIdx.x == 32)
     prefetch_tensor_map(&p.a), prefetch_tensor_map(&p.b), prefetch_tensor_map(&p.c);
   prefetch_steps(p.plan);
-  const Schedule<Tile> schedule = {find_tile(p, threadIdx.x % 32), 0};
-  const Ring<N> ring = open_ring<N>(PRODUCER_WARPS * (p.pipeline.copied ? 33 : 1));
+  const Schedule<DsdTile> schedule = {find_tile(p, threadIdx.x % 32), 0};
+  open_pipeline(PRODUCER_WARPS * (p.gemm.copied ? 33 : 1));
   if (warp < PRODUCER_WARPS) {
-    produce<N>(p, ring, warp, schedule);
+    produce<N>(p, warp, schedule);
   } else {
-    consume<T, N>(p, ring, warp - PRODUCER_WARPS, schedule);
+    consume<T, N>(p, warp - PRODUCER_WARPS, schedule);
     bulk_wait_read<0>();
   }
 }
@@ -225,13 +231,13 @@ static double estimated_time(const Product *p, int width, int multiprocessors) {
 
 Status dsd_sm90(const Product *product, const Call *call) {
   const int width = choose_width(product, call, USUAL_WIDTH, estimated_time);
-  const int run = (int)product->outline.run, side = min(product->plan.block, 64);
+  const int gather_width = (int)product->outline.gather_width, side = min(product->plan.block, 64);
   DsdParams p = {};
-  p.pipeline.a = tiling_of(product->plan.transposed, PANEL_ROWS, side, side);
-  p.pipeline.b = tiling_of(!is_column_major(&product->b), 64 * width, 64, run);
-  p.pipeline.copied = side < 64;
-  p.pipeline.c_across = is_column_major(&product->c);
-  p.pipeline.c_row_bytes = 128;
+  p.gemm.a = tiling_of(product->plan.transposed, PANEL_ROWS, side, side);
+  p.gemm.b = tiling_of(!is_column_major(&product->b), 64 * width, 64, gather_width);
+  p.gemm.copied = side < 64;
+  p.gemm.c_mn_major = is_column_major(&product->c);
+  p.gemm.c_row_bytes = 128;
   p.plan = product->plan;
   p.packed = (const uint4 *)product->a.data;
   p.batch_stride = product->a.stride[0] / 8;
@@ -242,10 +248,12 @@ Status dsd_sm90(const Product *product, const Call *call) {
   p.strips_per_head = (uint32_t)strips_per_head, p.strips = (uint32_t)strips;
   p.band = (uint32_t)ceil_div(strips, ceil_div(strips, widest));
   TRY(map_packed(&p.a, &product->a, side, side));
-  TRY(map_matrix(&p.b, &product->b, run, 64));
+  TRY(map_matrix(&p.b, &product->b, gather_width, 64));
   TRY(map_matrix(&p.c, &product->c, CELL, 64));
   Grid grid = {};
-  TRY(plan_grid(call, strips * p.plan.panels_per_head, &p.pipeline, &grid));
+  TRY(plan_grid(call, strips * p.plan.panels_per_head, &p.gemm, &grid));
   return WITH_HALF_TYPE(product->c.dtype,
                         WITH_WIDTH(N, 64 * width, launch<dsd_kernel<T, N>>(call, grid, p)));
 }
+
+}  // namespace blocksparse

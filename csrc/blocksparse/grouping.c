@@ -12,11 +12,11 @@
 Status grouping_init(Grouping *g, const Pattern *pattern, bool transposed,
                      Arrangement arrangement) {
   *g = (Grouping){.pattern = pattern, .transposed = transposed, .arrangement = arrangement};
-  const int run = arrangement.run;
-  g->rows = ceil_div((transposed ? pattern->columns : pattern->rows) * pattern->block, run);
-  g->columns = ceil_div((transposed ? pattern->rows : pattern->columns) * pattern->block, run);
+  const int width = arrangement.gather_width;
+  g->rows = ceil_div((transposed ? pattern->columns : pattern->rows) * pattern->block, width);
+  g->columns = ceil_div((transposed ? pattern->rows : pattern->columns) * pattern->block, width);
   g->words = ceil_div(g->columns, 64);
-  g->panel_rows = PANEL_ROWS / run;
+  g->panel_rows = PANEL_ROWS / width;
   g->panels = ceil_div(g->rows, g->panel_rows);
   g->bits = calloc((size_t)(g->rows * g->words + 1), sizeof *g->bits);
   g->unions = calloc((size_t)(g->panels * g->words + 1), sizeof *g->unions);
@@ -35,9 +35,9 @@ void grouping_free(Grouping *g) {
 
 static void mark_block(Grouping *g, int64_t row, int64_t column) {
   const int64_t block = g->pattern->block;
-  const int shift = __builtin_ctz((unsigned)g->arrangement.run);
+  const int shift = __builtin_ctz((unsigned)g->arrangement.gather_width);
   const int64_t first = column * block >> shift;
-  const uint64_t bits = (uint64_t)(block > g->arrangement.run ? 3 : 1) << first % 64;
+  const uint64_t bits = (uint64_t)(block > g->arrangement.gather_width ? 3 : 1) << first % 64;
   for (int64_t i = row * block >> shift; i << shift < (row + 1) * block; i++) {
     g->bits[i * g->words + first / 64] |= bits;
   }
@@ -90,7 +90,8 @@ static void fill_panel(Grouping *g, int64_t panel) {
     memmove(next + 1, next, (size_t)choice * sizeof *next);
     for (int64_t w = 0; w < g->words; w++) columns[w] |= g->bits[row * g->words + w];
   }
-  const int64_t width = (int64_t)common_bits(columns, columns, g->words) * g->arrangement.run;
+  const int64_t width =
+      (int64_t)common_bits(columns, columns, g->words) * g->arrangement.gather_width;
   g->ranking[panel] = (Ranked){(int32_t)panel, (int32_t)ceil_div(width, STEP_COLUMNS)};
 }
 
@@ -114,10 +115,10 @@ int64_t count_steps(Grouping *g) {
   return steps;
 }
 
-// The time of a step, relative to the plainest kind: short runs need more copies, and scattered
+// The time of a step, relative to the plainest kind: narrow gathers need more copies, and scattered
 // rows write scattered memory.
 static double step_cost(Arrangement a) {
-  return (a.run == STEP_COLUMNS ? 1 : 1.08) * (a.sorted ? 1.03 : 1);
+  return (a.gather_width == STEP_COLUMNS ? 1 : 1.08) * (a.sorted ? 1.03 : 1);
 }
 
 Status choose_arrangement(const Pattern *pattern, bool transposed, Arrangement *best) {

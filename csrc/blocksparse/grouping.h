@@ -4,20 +4,20 @@
 #include "blocksparse/plan.h"
 
 typedef struct {
-  int run;      // rows and columns are taken this many at a time
-  bool sorted;  // rows that share columns go together, wherever they lie
+  int gather_width;  // rows and columns are taken this many at a time
+  bool sorted;       // rows that share columns go together, wherever they lie
 } Arrangement;
 
 typedef struct {
   int32_t index, size;
 } Ranked;
 
-// One head, with a bit for each `run` x `run` square that holds anything.
+// One head, with a bit for each `gather_width` x `gather_width` square that holds anything.
 typedef struct {
   const Pattern *pattern;
   bool transposed;
   Arrangement arrangement;
-  int64_t rows, columns, words;  // in runs; 64-bit words in a row of bits
+  int64_t rows, columns, words;  // in gathers; 64-bit words in a row of bits
   int64_t panels, panel_rows;
   uint64_t *bits;    // [rows, words]
   uint64_t *unions;  // [panels, words]

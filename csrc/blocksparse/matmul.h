@@ -36,32 +36,10 @@ typedef struct {
 } Product;
 
 Status product_cpu(const Product *p);
+Status product_cuda(Product *p, const Call *call);
 
-// The CUDA kernels need compact packed tensors, and dense operands that have aligned lines along
-// one of their last two dimensions. On Hopper that goes for a dense result too.
-Status product_sm80(const Product *p, const Call *call);
-// For 16-bit types, with `numbers` and an inner axis of 1 to SMALL_DEPTH.
-enum { SMALL_DEPTH = 32 * CELL };
-Status product_small(const Product *p, const Call *call);
-Status product_small_sm90(const Product *p, const Call *call);
-Status dsd_sm90(const Product *p, const Call *call);
-Status sdd_sm90(const Product *p, const Call *call);
-// For blocks of 16, with `numbers`.
-Status sdd_scattered_sm90(const Product *p, const Call *call);
-
-// Copies a 16-bit matrix with aligned rows, a multiple of 16 long, into one whose aligned rows are
-// its columns. Those are written up to a multiple of 8.
-Status transpose_cuda(const Tensor *to, const Tensor *from, const Call *call);
-
-enum { SMALL_TILE_ROWS = 64, SMALL_TILE_COLUMNS = 32, REGION_ROWS = 256, REGION_COLUMNS = 512 };
-
-// How many tiles of that shape cover the dense result.
-static inline int64_t covering_tiles(const Product *p, int rows, int columns) {
-  return p->b.shape[0] * p->b.shape[1] * ceil_div(p->plan.row_cells, rows / CELL) *
-         ceil_div(p->b.shape[3], columns);
+static inline Tensor flipped_if(const Tensor *t, bool flip) {
+  return flip ? transposed(*t, 2, 3) : *t;
 }
-
-// Whether the aligned lines of such a matrix are its columns.
-static inline bool is_column_major(const Tensor *t) { return !lines_aligned(t, 3); }
 
 END_C

@@ -1,4 +1,4 @@
-// Block-sparse products on the CPU. Pieces of the operands are widened to fp32 and multiplied 16
+// Block-sparse products on the CPU. Parts of the operands are widened to fp32 and multiplied 16
 // rows by 16 columns at a time, skipping absent cells. An item of work is a panel by STRIP columns
 // for dsd, and a tile of four steps for sdd.
 #include "blocksparse/matmul.h"
@@ -27,28 +27,29 @@ VECTORISED static void multiply_cell(float *sums, const float *left, const float
 typedef struct {
   const Tensor *tensor;
   int64_t offset, row_stride, column_stride;
-} Window;
+} Submatrix;
 
-static Window dense_window(const Tensor *t, int64_t z, int64_t head, int64_t row, int64_t column) {
-  return (Window){t, offset_of(t, z, head, row) + column * t->stride[3], t->stride[2],
-                  t->stride[3]};
+static Submatrix dense_submatrix(const Tensor *t, int64_t z, int64_t head, int64_t row,
+                                 int64_t column) {
+  return (Submatrix){t, offset_of(t, z, head, row) + column * t->stride[3], t->stride[2],
+                     t->stride[3]};
 }
 
-static Window cell_window(const Plan *plan, const Tensor *packed, int64_t z, int cell) {
+static Submatrix cell_submatrix(const Plan *plan, const Tensor *packed, int64_t z, int cell) {
   const int64_t first = (int64_t)cell * CELL, row = first / plan->block;
   const int64_t offset = offset_of(packed, z, row / plan->block, row % plan->block) +
                          first % plan->block * packed->stride[3];
-  return (Window){packed, offset, packed->stride[2 + plan->transposed],
-                  packed->stride[3 - plan->transposed]};
+  return (Submatrix){packed, offset, packed->stride[2 + plan->transposed],
+                     packed->stride[3 - plan->transposed]};
 }
 
-static void load_window(Window w, int64_t rows, int64_t columns, float *to, int64_t pitch) {
+static void load_submatrix(Submatrix w, int64_t rows, int64_t columns, float *to, int64_t pitch) {
   for (int64_t r = 0; r < rows; r++) {
     load_floats(w.tensor, w.offset + r * w.row_stride, w.column_stride, columns, to + r * pitch);
   }
 }
 
-static void store_window(Window w, int64_t columns, const float *from) {
+static void store_submatrix(Submatrix w, int64_t columns, const float *from) {
   for (int64_t r = 0; r < CELL; r++) {
     store_floats(w.tensor, w.offset + r * w.row_stride, w.column_stride, columns, from + r * STRIP);
   }
@@ -60,7 +61,7 @@ static void add_column(const Product *p, int64_t z, int step, int k, int64_t wid
   for (int m = 0; m < PANEL_CELLS; m++) {
     const int cell = step_cell(&p->plan, step, m, k);
     if (cell < 0) continue;
-    load_window(cell_window(&p->plan, &p->a, z, cell), CELL, CELL, left, DEPTH);
+    load_submatrix(cell_submatrix(&p->plan, &p->a, z, cell), CELL, CELL, left, DEPTH);
     for (int64_t n = 0; n < width; n += CELL) {
       multiply_cell(buffer + (int64_t)m * CELL * STRIP + n, left, right + n, CELL);
     }
@@ -73,21 +74,22 @@ static void dsd_item(const Product *p, int64_t item, float *buffer) {
   const int panel = (int)(item / strips % plan->panel_count);
   const int64_t z = item / strips / plan->panel_count, head = panel / plan->panels_per_head;
   const int64_t width = min64(STRIP, p->c.shape[3] - first);
-  const Span steps = panel_steps(plan, panel);
+  const Range steps = panel_steps(plan, panel);
   fill_floats(buffer, SUMS + CELL * STRIP, 0);
   for (int step = steps.first; step < steps.first + steps.count; step++) {
     for (int k = 0; k < STEP_CELLS; k++) {
       const int row = step_column(plan, step, k);
       if (row == p->b.shape[2]) continue;
-      load_window(dense_window(&p->b, z, head, row, first), CELL, width, buffer + SUMS, STRIP);
+      load_submatrix(dense_submatrix(&p->b, z, head, row, first), CELL, width, buffer + SUMS,
+                     STRIP);
       add_column(p, z, step, k, width, buffer);
     }
   }
   for (int m = 0; m < PANEL_CELLS; m++) {
     const int row = panel_row(plan, panel, m);
     if (row == p->c.shape[2]) continue;
-    store_window(dense_window(&p->c, z, head, row, first), width,
-                 buffer + (int64_t)m * CELL * STRIP);
+    store_submatrix(dense_submatrix(&p->c, z, head, row, first), width,
+                    buffer + (int64_t)m * CELL * STRIP);
   }
 }
 
@@ -106,14 +108,14 @@ static void add_slice(const Product *p, const Tile *t, int64_t k, float *sums) {
   const int64_t depth = min64(DEPTH, p->a.shape[3] - k);
   for (int m = 0; m < PANEL_CELLS; m++) {
     const int row = panel_row(&p->plan, t->panel, m);
-    load_window(dense_window(&p->a, t->z, t->head, row, k), row < p->a.shape[2] ? CELL : 0, depth,
-                left + (int64_t)m * CELL * DEPTH, DEPTH);
+    load_submatrix(dense_submatrix(&p->a, t->z, t->head, row, k), row < p->a.shape[2] ? CELL : 0,
+                   depth, left + (int64_t)m * CELL * DEPTH, DEPTH);
   }
   for (int64_t n = 0; n < t->columns; n++) {
     const int column =
         step_column(&p->plan, t->first_step + (int)n / STEP_CELLS, (int)n % STEP_CELLS);
     if (column == p->b.shape[3]) continue;
-    load_window(dense_window(&p->b, t->z, t->head, k, column), depth, CELL, right, STRIP);
+    load_submatrix(dense_submatrix(&p->b, t->z, t->head, k, column), depth, CELL, right, STRIP);
     for (int64_t m = 0; m < PANEL_CELLS; m++) {
       if (tile_cell(p, t, m, n) < 0) continue;
       multiply_cell(sums + (m * STRIP + n) * CELL, left + m * CELL * DEPTH, right, depth);
@@ -125,7 +127,7 @@ static void sdd_item(const Product *p, int64_t item, float *sums) {
   const int count = p->tile_counts[USUAL_WIDTH - 1];
   const int32_t *fields = p->tiles[USUAL_WIDTH - 1] + item % count * TILE_FIELDS;
   const int panel = tile_panel(&p->plan, fields);
-  const Span steps = tile_steps(&p->plan, fields);
+  const Range steps = tile_steps(&p->plan, fields);
   const Tile tile = {item / count, panel / p->plan.panels_per_head, panel, steps.first,
                      (int)min64(steps.count, USUAL_WIDTH) * STEP_CELLS};
   fill_floats(sums, SUMS, 0);
@@ -134,7 +136,8 @@ static void sdd_item(const Product *p, int64_t item, float *sums) {
     for (int64_t n = 0; n < tile.columns; n++) {
       const int cell = tile_cell(p, &tile, m, n);
       if (cell < 0) continue;
-      store_window(cell_window(&p->plan, &p->c, tile.z, cell), CELL, sums + (m * STRIP + n) * CELL);
+      store_submatrix(cell_submatrix(&p->plan, &p->c, tile.z, cell), CELL,
+                      sums + (m * STRIP + n) * CELL);
     }
   }
 }

@@ -75,7 +75,7 @@ static int64_t next_column(const Grouping *g, const uint64_t *bits, int64_t colu
 static void write_panel(Planner *planner, Ranked group) {
   const Grouping *g = &planner->grouping;
   const int32_t *members = g->members + group.index * g->panel_rows;
-  const int cells = g->arrangement.run / CELL;
+  const int cells = g->arrangement.gather_width / CELL;
   int32_t *panel = planner->panels + (int64_t)planner->panel_count++ * PANEL_FIELDS;
   panel[PANEL_FIRST_STEP] = planner->step_count;
   panel[PANEL_STEP_COUNT] = group.size;
@@ -147,7 +147,7 @@ static Status write_tables(Planner *planner, NewTable new_table, void *owner, Ou
   for (int width = 1; width <= TILE_WIDTHS; width++) {
     TRY(write_tiles(planner, width, new_table, owner));
   }
-  *outline = (Outline){g->arrangement.run, steps, 0};
+  *outline = (Outline){g->arrangement.gather_width, steps, 0};
   for (int64_t panel = 0; panel < panels; panel++) {
     outline->shortest = min64(outline->shortest, steps_of(planner, panel));
     outline->longest = max64(outline->longest, steps_of(planner, panel));

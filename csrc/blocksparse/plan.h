@@ -3,8 +3,8 @@
 // Whatever the block size, the matrix is cut into cells of 16 x 16. A panel is eight rows of cells
 // from one head, not always neighbours. The columns of cells that any of those rows uses are dealt
 // into steps of four, so a step is a 128 x 64 matrix in which absent cells are zeros. Rows and
-// columns are gathered in aligned runs of 16, 32 or 64 elements; one past the matrix's edge is
-// padding. Every head has the same number of panels, longest first.
+// columns are gathered 16, 32 or 64 aligned elements at a time, the *gather width*; a gather past
+// the matrix's edge is padding. Every head has the same number of panels, longest first.
 #pragma once
 
 #include "core/check.h"
@@ -21,7 +21,7 @@ enum { PANEL_FIRST_STEP, PANEL_STEP_COUNT, PANEL_LINES, PANEL_FIELDS = PANEL_LIN
 // row by row: each is -1, or its offset in the packed tensor divided by 16.
 enum { STEP_LINES, STEP_MASK = STEP_CELLS, STEP_SQUARES };
 
-// A row of a table of tiles, which cuts each panel into pieces of at most 1 to 6 steps. Only
+// A row of a table of tiles, which cuts each panel into parts of at most 1 to 6 steps. Only
 // Hopper's sdd goes beyond the usual width.
 enum {
   TILE_PANEL,
@@ -38,7 +38,7 @@ enum { ROW_FIRST_BLOCK, ROW_BLOCK_COUNT, ROW_DIAGONAL, ROW_FIELDS };
 
 // What the host needs to know of a plan.
 typedef struct {
-  int64_t run;
+  int64_t gather_width;
   int64_t shortest, longest;  // steps in a panel
 } Outline;
 
@@ -74,13 +74,12 @@ typedef struct {
 
 typedef struct {
   int first, count;
-} Span;
+} Range;
 
-HOST_DEVICE Span span_within(int first, int count, int limit) {
-  Span span;
-  span.first = first < 0 ? 0 : first > limit ? limit : first;
-  span.count = count < 0 ? 0 : count > limit - span.first ? limit - span.first : count;
-  return span;
+HOST_DEVICE Range range_within(int first, int count, int limit) {
+  first = first < 0 ? 0 : first > limit ? limit : first;
+  const Range range = {first, count < 0 ? 0 : count > limit - first ? limit - first : count};
+  return range;
 }
 
 HOST_DEVICE const int32_t *panel_at(const Plan *plan, int panel) {
@@ -91,13 +90,13 @@ HOST_DEVICE const int32_t *step_at(const Plan *plan, int step) {
   return plan->steps + (int64_t)step * step_fields(plan->block);
 }
 
-HOST_DEVICE Span panel_steps(const Plan *plan, int panel) {
+HOST_DEVICE Range panel_steps(const Plan *plan, int panel) {
   const int32_t *fields = panel_at(plan, panel);
-  return span_within(fields[PANEL_FIRST_STEP], fields[PANEL_STEP_COUNT], plan->step_count);
+  return range_within(fields[PANEL_FIRST_STEP], fields[PANEL_STEP_COUNT], plan->step_count);
 }
 
-HOST_DEVICE Span tile_steps(const Plan *plan, const int32_t *tile) {
-  return span_within(tile[TILE_FIRST_STEP], tile[TILE_STEP_COUNT], plan->step_count);
+HOST_DEVICE Range tile_steps(const Plan *plan, const int32_t *tile) {
+  return range_within(tile[TILE_FIRST_STEP], tile[TILE_STEP_COUNT], plan->step_count);
 }
 
 // Where a line of cells starts, in elements. Padding starts at the matrix's edge.

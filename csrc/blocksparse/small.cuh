@@ -1,15 +1,16 @@
 // How the kernels for small products see their operands.
 #pragma once
 
-#include "blocksparse/matmul.h"
-#include "cuda/types.cuh"
+#include "blocksparse/kernels.cuh"
 
-// A matrix as [E, K], with E along M or N. Its aligned lines run along K or, if `across`, along E.
+namespace blocksparse {
+
+// A matrix as [E, K], with E along M or N. Its contiguous axis is K or, if MN-major, E.
 struct Matrix {
   const uint16_t *data;
   int64_t batch_stride, head_stride, pitch;
   int extent;
-  bool across;
+  bool mn_major;
 };
 
 struct SmallParams {
@@ -32,9 +33,9 @@ DEVICE int find_cell(const SmallParams &p, int head, int row, int column) {
 }
 
 // `t` is [Z, H, E, K].
-static Matrix matrix_of(const Tensor *t, bool across) {
-  return {(const uint16_t *)t->data,      t->stride[0],     t->stride[1],
-          t->stride[across ? 3 : 2] & -8, (int)t->shape[2], across};
+static Matrix matrix_of(const Tensor *t, bool mn_major) {
+  return {(const uint16_t *)t->data,        t->stride[0],     t->stride[1],
+          t->stride[mn_major ? 3 : 2] & -8, (int)t->shape[2], mn_major};
 }
 
 static SmallParams small_params(const Product *product) {
@@ -47,7 +48,7 @@ static SmallParams small_params(const Product *product) {
                    (uint16_t *)c.data,
                    {c.stride[0], c.stride[1], c.stride[2], c.stride[3]},
                    product->numbers};
-  p.a.across |= plan.transposed;
+  p.a.mn_major |= plan.transposed;
   p.heads = (uint32_t)b.shape[1];
   p.row_cells = plan.row_cells, p.column_cells = (uint32_t)ceil_div(b.shape[2], CELL);
   p.depth = (int)b.shape[3];
@@ -57,3 +58,5 @@ static SmallParams small_params(const Product *product) {
   p.sampled = product->sampled;
   return p;
 }
+
+}  // namespace blocksparse

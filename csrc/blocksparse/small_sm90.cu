@@ -1,37 +1,38 @@
 // Products on Hopper that have at most one tile of 64 x 32 for each multiprocessor.
 //
-// As in small.cu there is no plan to follow. A warpgroup requests the whole inner axis at once, by
-// TMA, and multiplies each 64 of it as it arrives.
+// As in small_sm80.cu there is no plan to follow. A warpgroup requests the whole inner axis at
+// once, by TMA, and multiplies each 64 of it as it arrives.
 #include "blocksparse/operands_sm90.cuh"
 #include "blocksparse/small.cuh"
 #include "cuda/divisor.cuh"
 #include "cuda/fragment.cuh"
-#include "cuda/launch.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
+namespace blocksparse {
+
 constexpr int ROWS = SMALL_TILE_ROWS, COLUMNS = SMALL_TILE_COLUMNS, THREADS = 128;
-constexpr int MOST_STAGES = SMALL_DEPTH / DEPTH, STAGE_THREADS = THREADS / MOST_STAGES;
+constexpr int MAX_STAGES = SMALL_DEPTH / DEPTH, STAGE_THREADS = THREADS / MAX_STAGES;
 constexpr int A_BYTES = ROWS * DEPTH * 2, STAGE_BYTES = A_BYTES + COLUMNS * DEPTH * 2;
 
-struct TileParams {
+struct SmallTileParams {
   TensorMap a, b;
   SmallParams small;
   Tiling a_tiling, b_tiling;
-  Divisor tiles_across, tiles_down, heads;
+  Divisor tile_columns, tile_rows, heads;
   int stages;
 };
 
-struct Corner {
+struct TileCorner {
   int z, head, m, n;
 };
 
-DEVICE Corner find_corner(const TileParams &p) {
-  const int line = divide(blockIdx.x, p.tiles_across), plane = divide(line, p.tiles_down);
+DEVICE TileCorner find_corner(const SmallTileParams &p) {
+  const int tile_row = divide(blockIdx.x, p.tile_columns), plane = divide(tile_row, p.tile_rows);
   const int z = divide(plane, p.heads);
-  return {z, plane - z * (int)p.heads.value, (line - plane * (int)p.tiles_down.value) * ROWS,
-          ((int)blockIdx.x - line * (int)p.tiles_across.value) * COLUMNS};
+  return {z, plane - z * (int)p.heads.value, (tile_row - plane * (int)p.tile_rows.value) * ROWS,
+          ((int)blockIdx.x - tile_row * (int)p.tile_columns.value) * COLUMNS};
 }
 
 // As find_cell, for a place that may lie outside the layout.
@@ -41,16 +42,17 @@ DEVICE int cell_or_none(const SmallParams &p, int head, int row, int column) {
 }
 
 // A stage has a thread for each of its boxes of a. A dense a has one, and a packed a its squares.
-template <bool A_ACROSS, bool B_ACROSS>
-DEVICE void request_operands(const TileParams &p, Corner at, uint32_t barriers) {
+template <bool A_MN_MAJOR, bool B_MN_MAJOR>
+DEVICE void request_operands(const SmallTileParams &p, TileCorner at, uint32_t barriers) {
   const SmallParams &s = p.small;
   const int stage = threadIdx.x / STAGE_THREADS, box = threadIdx.x % STAGE_THREADS;
   const int e = box / 4 * p.a_tiling.box_extent, k = box % 4 * p.a_tiling.box_depth;
   const int first = stage * DEPTH;
   const bool fetches = stage < p.stages && e < ROWS && k < DEPTH;
-  const int cell = fetches && !s.sampled ? cell_or_none(s, at.head, A_ACROSS ? first + k : at.m + e,
-                                                        A_ACROSS ? at.m + e : first + k)
-                                         : -1;
+  const int cell = fetches && !s.sampled
+                       ? cell_or_none(s, at.head, A_MN_MAJOR ? first + k : at.m + e,
+                                      A_MN_MAJOR ? at.m + e : first + k)
+                       : -1;
   const uint32_t to = shared_address(dynamic_shared()) + stage * STAGE_BYTES;
   const uint32_t full = barriers + 8 * stage;
   if (fetches && box == 0) {
@@ -60,8 +62,8 @@ DEVICE void request_operands(const TileParams &p, Corner at, uint32_t barriers) 
   __syncthreads();
   if (fetches && box == 0) {
     mbarrier_arrive_expect(full, STAGE_BYTES);
-    load_box(to + A_BYTES, &p.b, B_ACROSS, full, at.z, at.head, at.n, first);
-    if (s.sampled) load_box(to, &p.a, A_ACROSS, full, at.z, at.head, at.m, first);
+    load_box(to + A_BYTES, &p.b, B_MN_MAJOR, full, at.z, at.head, at.n, first);
+    if (s.sampled) load_box(to, &p.a, A_MN_MAJOR, full, at.z, at.head, at.m, first);
   }
   if (fetches && !s.sampled) {
     const int row = cell < 0 ? s.nnz << s.block_shift : cell >> s.block_shift;  // or zeros
@@ -72,7 +74,7 @@ DEVICE void request_operands(const TileParams &p, Corner at, uint32_t barriers) 
 }
 
 // Where each of the lane's sums goes, or NULL.
-DEVICE void find_targets(const SmallParams &p, Corner at, uint16_t *(&targets)[COLUMNS / 2]) {
+DEVICE void find_targets(const SmallParams &p, TileCorner at, uint16_t *(&targets)[COLUMNS / 2]) {
   const int m = at.m + threadIdx.x / 32 * CELL;
   const int64_t *strides = p.c_strides;
   uint16_t *first =
@@ -91,13 +93,14 @@ DEVICE void find_targets(const SmallParams &p, Corner at, uint16_t *(&targets)[C
   }
 }
 
-template <typename T, bool A_ACROSS, bool B_ACROSS>
-static __global__ void __launch_bounds__(THREADS) small_tile(const __grid_constant__ TileParams p) {
+template <typename T, bool A_MN_MAJOR, bool B_MN_MAJOR>
+static __global__ void __launch_bounds__(THREADS)
+    small_tile(const __grid_constant__ SmallTileParams p) {
   if (threadIdx.x == 0) prefetch_tensor_map(&p.a), prefetch_tensor_map(&p.b);
-  const Corner at = find_corner(p);
+  const TileCorner at = find_corner(p);
   const uint32_t shared = shared_address(dynamic_shared());
   const uint32_t barriers = shared + p.stages * STAGE_BYTES;
-  request_operands<A_ACROSS, B_ACROSS>(p, at, barriers);
+  request_operands<A_MN_MAJOR, B_MN_MAJOR>(p, at, barriers);
   uint16_t *targets[COLUMNS / 2];
   find_targets(p.small, at, targets);  // while the operands are on their way
 
@@ -111,7 +114,7 @@ static __global__ void __launch_bounds__(THREADS) small_tile(const __grid_consta
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < STEP_CELLS; k++) {
-      wgmma_shared<T, COLUMNS, A_ACROSS, B_ACROSS>(
+      wgmma_shared<T, COLUMNS, A_MN_MAJOR, B_MN_MAJOR>(
           sums, advance_descriptor(a, stage * STAGE_BYTES + p.a_tiling.cell_offsets[k]),
           advance_descriptor(b, stage * STAGE_BYTES + p.b_tiling.cell_offsets[k]));
     }
@@ -126,25 +129,22 @@ static __global__ void __launch_bounds__(THREADS) small_tile(const __grid_consta
   }
 }
 
-template <bool A_ACROSS, bool B_ACROSS>
-static Status launch_tiles(const Product *product, const TileParams &p, const Call *call) {
-  const Grid grid = {covering_tiles(product, ROWS, COLUMNS), THREADS, p.stages * (STAGE_BYTES + 8)};
-  return WITH_HALF_TYPE(product->c.dtype, launch<small_tile<T, A_ACROSS, B_ACROSS>>(call, grid, p));
-}
-
 Status product_small_sm90(const Product *product, const Call *call) {
-  TileParams p = {{}, {}, small_params(product)};
+  SmallTileParams p = {{}, {}, small_params(product)};
   const SmallParams &s = p.small;
   const int side = s.sampled ? ROWS : min(product->plan.block, ROWS);
-  p.a_tiling = tiling_of(s.a.across, ROWS, side, side);
-  p.b_tiling = tiling_of(s.b.across, COLUMNS, COLUMNS, DEPTH);
-  p.tiles_across = make_divisor(ceil_div(s.b.extent, COLUMNS));
-  p.tiles_down = make_divisor(ceil_div(s.row_cells, ROWS / CELL));
+  p.a_tiling = tiling_of(s.a.mn_major, ROWS, side, side);
+  p.b_tiling = tiling_of(s.b.mn_major, COLUMNS, COLUMNS, DEPTH);
+  p.tile_columns = make_divisor(ceil_div(s.b.extent, COLUMNS));
+  p.tile_rows = make_divisor(ceil_div(s.row_cells, ROWS / CELL));
   p.heads = make_divisor(s.heads);
   p.stages = (int)ceil_div(s.depth, DEPTH);
   TRY((s.sampled ? map_matrix : map_packed)(&p.a, &product->a, side, side));
   TRY(map_matrix(&p.b, &product->b, DEPTH, COLUMNS));
-  if (s.a.across)
-    return (s.b.across ? launch_tiles<true, true> : launch_tiles<true, false>)(product, p, call);
-  return (s.b.across ? launch_tiles<false, true> : launch_tiles<false, false>)(product, p, call);
+  const Grid grid = {covering_tiles(product, ROWS, COLUMNS), THREADS, p.stages * (STAGE_BYTES + 8)};
+  return WITH_HALF_TYPE(product->c.dtype,
+                        WITH_MAJORS(s.a.mn_major, s.b.mn_major,
+                                    launch<small_tile<T, A_MN_MAJOR, B_MN_MAJOR>>(call, grid, p)));
 }
+
+}  // namespace blocksparse

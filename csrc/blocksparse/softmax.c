@@ -1,4 +1,4 @@
-// Checks a softmax and chooses its kernel.
+// The softmax's checks.
 #include "blocksparse/softmax.h"
 
 static Status check_arguments(const SoftmaxParams *p) {
@@ -30,7 +30,7 @@ Status blocksparse_softmax_fwd(SoftmaxParams *p, const Call *call) {
   if (is_empty(p)) return OK;
   if (call->path == PATH_CPU) return softmax_fwd_cpu(p);
   TRY(make_compact(call, &p->in));
-  return ON_CUDA(softmax_fwd_cuda(p, call));
+  return ON_CUDA(softmax_cuda(p, call, false));
 }
 
 Status blocksparse_softmax_bwd(SoftmaxParams *p, const Call *call) {
@@ -40,5 +40,5 @@ Status blocksparse_softmax_bwd(SoftmaxParams *p, const Call *call) {
   if (call->path == PATH_CPU) return softmax_bwd_cpu(p);
   TRY(make_compact(call, &p->in));
   TRY(make_compact(call, &p->y));
-  return ON_CUDA(softmax_bwd_cuda(p, call));
+  return ON_CUDA(softmax_cuda(p, call, true));
 }

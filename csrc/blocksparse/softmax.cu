@@ -10,6 +10,8 @@
 #include "cuda/ptx/memory.cuh"
 #include "cuda/vector.cuh"
 
+namespace blocksparse {
+
 constexpr int MAX_THREADS = 512, MAX_ROWS = 16, VECTORS_PER_THREAD = 12;
 constexpr int MAX_SLOT_BYTES = 96 * 1024;
 
@@ -36,7 +38,7 @@ DEVICE Share find_share(const Softmax &s) {
   const uint32_t index = blockIdx.x % s.parts_per_batch, block_row = index >> s.part_shift;
   const uint32_t part = index & ((1 << s.part_shift) - 1), rows = s.p.layout.rows;
   const int vector = (part << s.segment_shift) + (threadIdx.x & ((1 << s.segment_shift) - 1));
-  const Span blocks = row_blocks(&s.p, block_row);
+  const Range blocks = row_blocks(&s.p, block_row);
   return {blockIdx.x / s.parts_per_batch,
           vector * VECTOR_LENGTH<T>,
           (int)(block_row / rows),
@@ -80,54 +82,55 @@ DEVICE void load_round(const Softmax &s, const Share &share, int round) {
   copy_async_wait<0>();
 }
 
-// A sum of exponentials, sum * e^top. Plain sums have a top of zero.
-struct Total {
-  float top, sum;
+// A row max and the sum of exponentials below it; backward has a plain sum. A thread holds vectors
+// of one row, not a fragment, so online_softmax.cuh does not apply.
+struct RowSum {
+  float max, sum;
 };
 
 DEVICE float exp_of(float x) { return fast_exp2(x * LOG2_E); }
 // What to subtract from logits: their largest, unless all are -inf.
-DEVICE float finite_top(float top) { return top == -INFINITY ? 0 : top; }
-DEVICE float sum_below(Total total, float top) {
-  return total.sum * exp_of(total.top - finite_top(top));
+DEVICE float finite_max(float max) { return max == -INFINITY ? 0 : max; }
+DEVICE float sum_below(RowSum row, float max) {
+  return row.sum * exp_of(row.max - finite_max(max));
 }
 
-// Merges the totals of the lanes that agree in the bits of `row_lanes`.
+// Merges the sums of the lanes that agree in the bits of `row_lanes`.
 template <bool EXPONENTIAL>
-DEVICE Total merge_lanes(Total own, int row_lanes) {
-  Total total = own;
+DEVICE RowSum merge_lanes(RowSum own, int row_lanes) {
+  RowSum row = own;
   if constexpr (EXPONENTIAL) {
 #pragma unroll
     for (int bit = 1; bit < 32; bit *= 2) {
-      total.top = fmaxf(total.top, __shfl_xor_sync(ALL_LANES, total.top, bit & ~row_lanes));
+      row.max = fmaxf(row.max, __shfl_xor_sync(ALL_LANES, row.max, bit & ~row_lanes));
     }
-    total.sum = sum_below(own, total.top);
+    row.sum = sum_below(own, row.max);
   }
 #pragma unroll
   for (int bit = 1; bit < 32; bit *= 2) {
-    const float other = __shfl_xor_sync(ALL_LANES, total.sum, bit);
-    total.sum += bit & row_lanes ? 0 : other;
+    const float other = __shfl_xor_sync(ALL_LANES, row.sum, bit);
+    row.sum += bit & row_lanes ? 0 : other;
   }
-  return total;
+  return row;
 }
 
-// Merges the totals of all threads that share this thread's row.
+// Merges the sums of all threads that share this thread's row.
 template <bool EXPONENTIAL>
-DEVICE Total row_total(const Softmax &s, Total total) {
+DEVICE RowSum merge_row(const Softmax &s, RowSum row) {
   const int row_lanes = (1 << s.segment_shift) - (1 << s.row_shift), lane = threadIdx.x % 32;
-  total = merge_lanes<EXPONENTIAL>(total, row_lanes);
-  if (blockDim.x == 32) return total;
-  const int warps = blockDim.x / 32, row = (lane & row_lanes) >> s.row_shift;
-  Total *totals =
-      (Total *)(dynamic_shared() + (EXPONENTIAL ? 1 : 2) * second_slots(s)) + row * warps;
-  if ((lane & ~row_lanes) == 0) totals[threadIdx.x / 32] = total;
+  row = merge_lanes<EXPONENTIAL>(row, row_lanes);
+  if (blockDim.x == 32) return row;
+  const int warps = blockDim.x / 32, number = (lane & row_lanes) >> s.row_shift;
+  RowSum *parts =
+      (RowSum *)(dynamic_shared() + (EXPONENTIAL ? 1 : 2) * second_slots(s)) + number * warps;
+  if ((lane & ~row_lanes) == 0) parts[threadIdx.x / 32] = row;
   __syncthreads();
-  for (int w = 0; EXPONENTIAL && w < warps; w++) total.top = fmaxf(total.top, totals[w].top);
-  total.sum = 0;
+  for (int w = 0; EXPONENTIAL && w < warps; w++) row.max = fmaxf(row.max, parts[w].max);
+  row.sum = 0;
   for (int w = 0; w < warps; w++) {
-    total.sum += EXPONENTIAL ? sum_below(totals[w], total.top) : totals[w].sum;
+    row.sum += EXPONENTIAL ? sum_below(parts[w], row.max) : parts[w].sum;
   }
-  return total;
+  return row;
 }
 
 template <typename T, bool RELATIVE>
@@ -152,27 +155,27 @@ static __global__ void __launch_bounds__(MAX_THREADS, 2)
     softmax_fwd(const __grid_constant__ Softmax s) {
   const Share share = find_share<T>(s);
   float x[VECTOR_LENGTH<T>];
-  Total total = {-INFINITY, 0};
+  RowSum row = {-INFINITY, 0};
   for (int round = 0; round < share.rounds; round++) {
     load_round<T, false>(s, share, round);
     for_each_slot(s, share, round, [&](int block, uint32_t slot) {
       load_logits<T, RELATIVE>(s, share, block, slot, x);
-      float top = total.top;
+      float max = row.max;
 #pragma unroll
-      for (int e = 0; e < VECTOR_LENGTH<T>; e++) top = fmaxf(top, x[e]);
-      total = {top, sum_below(total, top)};
+      for (int e = 0; e < VECTOR_LENGTH<T>; e++) max = fmaxf(max, x[e]);
+      row = {max, sum_below(row, max)};
 #pragma unroll
-      for (int e = 0; e < VECTOR_LENGTH<T>; e++) total.sum += exp_of(x[e] - finite_top(top));
+      for (int e = 0; e < VECTOR_LENGTH<T>; e++) row.sum += exp_of(x[e] - finite_max(max));
     });
   }
-  total = row_total<true>(s, total);
-  const float factor = fast_reciprocal(total.sum);
+  row = merge_row<true>(s, row);
+  const float factor = fast_reciprocal(row.sum);
   for (int round = share.rounds - 1; round >= 0; round--) {
     if (round < share.rounds - 1) load_round<T, false>(s, share, round);
     for_each_slot(s, share, round, [&](int block, uint32_t slot) {
       load_logits<T, RELATIVE>(s, share, block, slot, x);
 #pragma unroll
-      for (int e = 0; e < VECTOR_LENGTH<T>; e++) x[e] = exp_of(x[e] - total.top) * factor;
+      for (int e = 0; e < VECTOR_LENGTH<T>; e++) x[e] = exp_of(x[e] - row.max) * factor;
       *vector_at<T>(s.p.out, share, block) = pack_vector<T>(x);
     });
   }
@@ -195,7 +198,7 @@ static __global__ void __launch_bounds__(MAX_THREADS, 2)
       for (int e = 0; e < VECTOR_LENGTH<T>; e++) mean += dy[e] * y[e];
     });
   }
-  mean = row_total<false>(s, {0, mean}).sum;
+  mean = merge_row<false>(s, {0, mean}).sum;
   for (int round = share.rounds - 1; round >= 0; round--) {
     if (round < share.rounds - 1) load_round<T, true>(s, share, round);
     for_each_slot(s, share, round, [&](int block, uint32_t slot) {
@@ -239,22 +242,17 @@ static Grid divide_work(const SoftmaxParams *p, int tensors, Softmax *s) {
         part_shift,
         (uint32_t)(block_rows << part_shift),
         (int)(slots * threads / segment)};
-  const int64_t bytes = tensors * slots * threads * 16 + threads / 32 * MAX_ROWS * sizeof(Total);
+  const int64_t bytes = tensors * slots * threads * 16 + threads / 32 * MAX_ROWS * sizeof(RowSum);
   return {p->in.shape[0] * (block_rows << part_shift), (int)threads, (int)bytes};
 }
 
-Status softmax_fwd_cuda(const SoftmaxParams *p, const Call *call) {
+extern "C" Status softmax_cuda(const SoftmaxParams *p, const Call *call, bool backward) {
   Softmax s;
-  const Grid grid = divide_work(p, 1, &s);
-  return WITH_FLOAT_TYPE(p->in.dtype, given(&p->relative)
-                                          ? launch<softmax_fwd<T, true>>(call, grid, s)
-                                          : launch<softmax_fwd<T, false>>(call, grid, s));
+  const Grid grid = divide_work(p, backward ? 2 : 1, &s);
+  return WITH_FLOAT_TYPE(p->in.dtype,
+                         WITH_BOOL(RELATIVE, given(&p->relative),
+                                   backward ? launch<softmax_bwd<T, RELATIVE>>(call, grid, s)
+                                            : launch<softmax_fwd<T, RELATIVE>>(call, grid, s)));
 }
 
-Status softmax_bwd_cuda(const SoftmaxParams *p, const Call *call) {
-  Softmax s;
-  const Grid grid = divide_work(p, 2, &s);
-  return WITH_FLOAT_TYPE(p->in.dtype, given(&p->relative)
-                                          ? launch<softmax_bwd<T, true>>(call, grid, s)
-                                          : launch<softmax_bwd<T, false>>(call, grid, s));
-}
+}  // namespace blocksparse

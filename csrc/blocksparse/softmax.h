@@ -24,18 +24,17 @@ Status blocksparse_softmax_bwd(SoftmaxParams *p, const Call *call);
 
 Status softmax_fwd_cpu(const SoftmaxParams *p);
 Status softmax_bwd_cpu(const SoftmaxParams *p);
-// These need compact packed tensors.
-Status softmax_fwd_cuda(const SoftmaxParams *p, const Call *call);
-Status softmax_bwd_cuda(const SoftmaxParams *p, const Call *call);
+// This needs compact packed tensors.
+Status softmax_cuda(const SoftmaxParams *p, const Call *call, bool backward);
 
 // Block rows are counted over all heads.
 HOST_DEVICE const int32_t *row_at(const SoftmaxParams *p, int64_t block_row) {
   return (const int32_t *)p->rows.data + block_row * ROW_FIELDS;
 }
 
-HOST_DEVICE Span row_blocks(const SoftmaxParams *p, int64_t block_row) {
+HOST_DEVICE Range row_blocks(const SoftmaxParams *p, int64_t block_row) {
   const int32_t *row = row_at(p, block_row);
-  return span_within(row[ROW_FIRST_BLOCK], row[ROW_BLOCK_COUNT], (int)p->layout.nnz);
+  return range_within(row[ROW_FIRST_BLOCK], row[ROW_BLOCK_COUNT], (int)p->layout.nnz);
 }
 
 HOST_DEVICE int64_t first_column(const SoftmaxParams *p, int64_t stored_block) {

@@ -5,13 +5,13 @@
 
 typedef struct {
   int64_t z, head, m, length;
-  Span blocks;
+  Range blocks;
 } Row;
 
 static Row row_of(const SoftmaxParams *p, int64_t item) {
   const int64_t block = p->layout.block, height = p->layout.rows * block;
   const int64_t plane = item / height, head = plane % p->layout.heads, m = item % height;
-  Span blocks = row_blocks(p, head * p->layout.rows + m / block);
+  Range blocks = row_blocks(p, head * p->layout.rows + m / block);
   blocks.count = (int)min64(blocks.count, p->longest);
   return (Row){plane / p->layout.heads, head, m, blocks.count * block, blocks};
 }
@@ -46,19 +46,15 @@ static void add_bias(const SoftmaxParams *p, const Row *row, float *logits) {
   }
 }
 
-VECTORISED static void multiply_by(float *x, int64_t count, float factor) {
-  for (int64_t i = 0; i < count; i++) x[i] *= factor;
-}
-
 VECTORISED static void normalise(float *x, int64_t count) {
-  float top = -INFINITY;
+  float max = -INFINITY;
   double sum = 0;
-#pragma omp simd reduction(max : top)
-  for (int64_t i = 0; i < count; i++) top = x[i] > top ? x[i] : top;
-  for (int64_t i = 0; i < count; i++) x[i] = vector_exp(x[i] - top);
+#pragma omp simd reduction(max : max)
+  for (int64_t i = 0; i < count; i++) max = x[i] > max ? x[i] : max;
+  for (int64_t i = 0; i < count; i++) x[i] = vector_exp(x[i] - max);
 #pragma omp simd reduction(+ : sum)
   for (int64_t i = 0; i < count; i++) sum += x[i];
-  multiply_by(x, count, (float)(1 / sum));
+  scale_floats(x, count, (float)(1 / sum));
 }
 
 // Turns dy into the gradient of the logits.
@@ -67,19 +63,19 @@ VECTORISED static void differentiate(float *dy, const float *y, int64_t count) {
   for (int64_t i = 0; i < count; i++) dy[i] = y[i] * (dy[i] - mean);
 }
 
-static void forward_rows(const void *context, int64_t begin, int64_t end, float *x) {
+VECTORISED static void forward_rows(const void *context, int64_t begin, int64_t end, float *x) {
   const SoftmaxParams *p = context;
   for (int64_t item = begin; item < end; item++) {
     const Row row = row_of(p, item);
     load_row(&p->in, &row, x);
-    multiply_by(x, row.length, (float)p->scale);
+    scale_floats(x, row.length, (float)p->scale);
     if (p->causal || given(&p->relative)) add_bias(p, &row, x);
     normalise(x, row.length);
     store_row(&p->out, &row, x);
   }
 }
 
-static void backward_rows(const void *context, int64_t begin, int64_t end, float *x) {
+VECTORISED static void backward_rows(const void *context, int64_t begin, int64_t end, float *x) {
   const SoftmaxParams *p = context;
   for (int64_t item = begin; item < end; item++) {
     const Row row = row_of(p, item);
@@ -90,7 +86,7 @@ static void backward_rows(const void *context, int64_t begin, int64_t end, float
       const int64_t at = relative_offset(p, row.z, row.head, row.m, column_of(p, &row, i));
       if (at >= 0) store_float(&p->relative, at, x[i]);
     }
-    multiply_by(x, row.length, (float)p->scale);
+    scale_floats(x, row.length, (float)p->scale);
     if (given(&p->out)) store_row(&p->out, &row, x);
   }
 }

@@ -9,9 +9,6 @@
 
 BEGIN_C
 
-// The widest filter of the kernels that run at the speed of memory.
-#define CONV_FAST_WIDTH 8
-
 // What forward and backward both read. N counts sequences: those of cu_seqlens, or else B.
 typedef struct {
   Tensor x;              // [B, T, D]
@@ -70,21 +67,10 @@ Status conv_final_state_cpu(const ConvForward *p);
 Status conv_bwd_cpu(const ConvBackward *p);
 Status conv_update_cpu(const ConvUpdate *p);
 
-Status conv_fwd_strips_sm80(const ConvForward *p, const Call *call);
-Status conv_fwd_rows_sm80(const ConvForward *p, const Call *call);
-Status conv_fwd_general_sm80(const ConvForward *p, const Call *call);
-Status conv_update_sm80(const ConvUpdate *p, const Call *call);
-
-// Backward kernels leave dweight and dbias as fp32 partial sums, [parts, W + 1, D], by tap with the
-// bias last. `partials` is NULL if neither is wanted.
-Status conv_partials_sm80(const ConvBackward *p, const Call *call, int64_t parts, float **partials);
-Status conv_bwd_sum_sm80(const ConvBackward *p, const Call *call, int64_t parts,
-                         const float *partials);
-Status conv_bwd_states_sm80(const ConvBackward *p, const Call *call, int64_t parts,
-                            float *partials);
-Status conv_bwd_strips_sm80(const ConvBackward *p, const Call *call);
-Status conv_bwd_rows_sm80(const ConvBackward *p, const Call *call);
-Status conv_bwd_general_sm80(const ConvBackward *p, const Call *call);
+Status conv_fwd_cuda(const ConvForward *p, const Call *call);
+Status conv_final_state_cuda(const ConvForward *p, const Call *call);
+Status conv_bwd_cuda(const ConvBackward *p, const Call *call);
+Status conv_update_cuda(const ConvUpdate *p, const Call *call);
 
 HOST_DEVICE int64_t conv_sequence_count(const ConvInputs *in) {
   return given(&in->cu_seqlens) ? in->cu_seqlens.shape[0] - 1 : in->x.shape[0];

@@ -4,7 +4,9 @@
 // A warp works out 32 consecutive tokens at a time, one for each lane.
 #pragma once
 
-#include "conv/general.cuh"
+#include "conv/kernels.cuh"
+
+namespace conv {
 
 struct TapScanner {
   int64_t next;     // no offset before this one lies ahead
@@ -73,3 +75,5 @@ DEVICE uint32_t scan_taps(const ConvInputs *in, TapScanner *scanner, int64_t bat
 DEVICE bool reads_state(const ConvInputs *in, uint32_t taps) {
   return given(&in->initial_state) && taps != 0 && taps != all_taps(in);
 }
+
+}  // namespace conv

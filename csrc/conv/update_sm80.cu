@@ -1,6 +1,8 @@
 // The decoding step, with a thread for each channel of each sequence.
-#include "conv/general.cuh"
-#include "conv/step.h"
+#include "conv/kernels.cuh"
+#include "conv/update.h"
+
+namespace conv {
 
 constexpr int THREADS = 128;
 
@@ -31,16 +33,16 @@ static __global__ void __launch_bounds__(THREADS)
   float y = 0;
   if (row >= 0) {
     Taps<T, W> *state = (Taps<T, W> *)((T *)p.state.data + row * p.state.stride[0]) + d;
-    Taps<T, W> window = *state;
+    Taps<T, W> inputs = *state;
     y = bias_at(&p.bias, d);
 #pragma unroll
     for (int slot = 0; slot < W; slot++) {
-      window.at[slot] = slot + 1 < W ? window.at[(slot + 1) % W] : x;
-      y += to_float(weights.at[slot]) * to_float(window.at[slot]);
+      inputs.at[slot] = slot + 1 < W ? inputs.at[(slot + 1) % W] : x;
+      y += to_float(weights.at[slot]) * to_float(inputs.at[slot]);
     }
     if (p.silu) y = silu(y);
     if (given(&p.residual)) y += load_float(&p.residual, offset_of(&p.residual, n, 0, d));
-    *state = window;
+    *state = inputs;
   }
   ((T *)p.y.data)[offset_of(&p.y, n, 0, d)] = from_float<T>(y);
 }
@@ -59,7 +61,7 @@ static Status update_token(const ConvUpdate *p, const Call *call) {
                                 : launch<conv_update_token<T, T, W>>(call, grid, *p);
 }
 
-Status conv_update_sm80(const ConvUpdate *p, const Call *call) {
+extern "C" Status conv_update_cuda(const ConvUpdate *p, const Call *call) {
   constexpr int USUAL_WIDTH = 4;
   const Dtype dtype = p->x.dtype;
   if (p->x.shape[1] == 1 && p->x.shape[2] <= INT32_MAX && !given(&p->positions) &&
@@ -70,3 +72,5 @@ Status conv_update_sm80(const ConvUpdate *p, const Call *call) {
   const Grid grid = {ceil_div(p->x.shape[0] * p->x.shape[2], THREADS), THREADS};
   return launch<conv_update_general>(call, grid, *p);
 }
+
+}  // namespace conv

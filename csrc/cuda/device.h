@@ -24,6 +24,9 @@ Status cuda_copy_to_host(const Call *call, void *to, const void *from, int64_t b
 
 // Copies between floating tensors of one shape, with any strides and dtypes.
 Status cuda_copy(const Call *call, const Tensor *to, const Tensor *from);
+// Copies a 16-bit matrix with aligned rows, a multiple of 16 long, into one whose aligned rows are
+// its columns. Those are written up to a multiple of 8.
+Status cuda_transpose(const Call *call, const Tensor *to, const Tensor *from);
 // Replaces `t` by a scratch copy unless lines_aligned(t, t->ndim - 1) holds already.
 Status cuda_align_rows(const Call *call, Tensor *t);
 // The same for up to MAX_COPIES tensors, in one launch. Aliases share a copy.

@@ -53,6 +53,20 @@ DEVICE uint4 pack_vector(const float *in) {
   return make_uint4(words[0], words[1], words[2], words[3]);
 }
 
+// COUNT aligned elements that make up whole vectors.
+template <int COUNT, typename T>
+DEVICE void load_vectors(const T *from, float *out) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i += VECTOR_LENGTH<T>)
+    unpack_vector<T>(*(const uint4 *)(from + i), out + i);
+}
+
+template <int COUNT, typename T>
+DEVICE void store_vectors(T *to, const float *in) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i += VECTOR_LENGTH<T>) *(uint4 *)(to + i) = pack_vector<T>(in + i);
+}
+
 // One element of a floating tensor whose dtype is known only at run time. Loading and converting
 // are apart so that an unrolled loop has no branches and keeps its loads in flight together.
 DEVICE float load_float(const Tensor *t, int64_t offset) {
@@ -68,6 +82,25 @@ DEVICE void store_float(const Tensor *t, int64_t offset, float x) {
   } else {
     ((uint16_t *)t->data)[offset] =
         t->dtype == F16 ? from_float<f16>(x).bits : from_float<bf16>(x).bits;
+  }
+}
+
+// Eight such elements, `step` apart, of which `count` exist. They move as vectors if `aligned`.
+DEVICE void load_eight(const Tensor *t, int64_t offset, int64_t step, int64_t count, bool aligned,
+                       float *out) {
+  if (aligned && count >= 8)
+    return WITH_FLOAT_TYPE(t->dtype, load_vectors<8>((const T *)t->data + offset, out));
+#pragma unroll
+  for (int i = 0; i < 8; i++) out[i] = i < count ? load_float(t, offset + i * step) : 0;
+}
+
+DEVICE void store_eight(const Tensor *t, int64_t offset, int64_t step, int64_t count, bool aligned,
+                        const float *in) {
+  if (aligned && count >= 8)
+    return WITH_FLOAT_TYPE(t->dtype, store_vectors<8>((T *)t->data + offset, in));
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    if (i < count) store_float(t, offset + i * step, in[i]);
   }
 }
 
@@ -96,10 +129,7 @@ template <typename T>
 DEVICE void store_vector(const Tensor &t, int64_t offset, int column, bool vectors,
                          const float *in) {
   T *row = (T *)t.data + offset;
-  if (vectors) {
-    *(uint4 *)(row + column) = pack_vector<T>(in);
-    return;
-  }
+  if (vectors) return store_vectors<VECTOR_LENGTH<T>>(row + column, in);
 #pragma unroll
   for (int i = 0; i < VECTOR_LENGTH<T>; i++) {
     if (column + i < t.shape[3]) row[(column + i) * t.stride[3]] = from_float<T>(in[i]);

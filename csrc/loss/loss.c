@@ -1,4 +1,4 @@
-// The checks of each step, and the choice of kernel.
+// The checks of each step.
 #include "loss/loss.h"
 
 #include <inttypes.h>
@@ -126,7 +126,7 @@ Status loss_scan_gradient(Loss *p, const Call *call) {
   TRY(check_gradient(p));
   TRY(check_values(call, &p->target, inspect_targets, p));
   bool served = false;
-  if (call->path == PATH_SM90) TRY(ON_SM90(loss_scan_gradient_sm90(p, call, &served)));
+  if (call->path != PATH_CPU) TRY(ON_CUDA(loss_scan_gradient_cuda(p, call, &served)));
   if (served) return OK;
   TRY(ON_PATH(loss_scan, p, call));
   return write_gradient(p, call);

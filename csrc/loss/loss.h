@@ -97,7 +97,7 @@ Status loss_gradient_cuda(const Loss *p, const Call *call);
 Status loss_scale_rows_cuda(const ScaleRows *p, const Call *call);
 Status loss_sum_rows_cuda(const ScaleRows *p, const Call *call);
 
-// Leaves `served` false, and does nothing, if the options or the device do not suit it.
-Status loss_scan_gradient_sm90(const Loss *p, const Call *call, bool *served);
+// Leaves `served` false, and does nothing, unless one kernel can do both steps.
+Status loss_scan_gradient_cuda(const Loss *p, const Call *call, bool *served);
 
 END_C

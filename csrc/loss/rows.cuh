@@ -1,17 +1,23 @@
 // What the kernels that read logits share.
 //
-// The portable ones cut a row into a head, a body of aligned 16-byte vectors and a tail, so that
-// any vocabulary size gets wide accesses. Thread t takes the vectors t, t + blockDim, ..., LOADS of
-// them at a time.
+// The portable ones cut a row into a prefix, a body of aligned 16-byte vectors and a suffix, so
+// that any vocabulary size gets wide accesses. Thread t takes the vectors t, t + blockDim, ...,
+// LOADS of them at a time.
 #pragma once
 
 #include "cuda/reduce.cuh"
 #include "loss/formula.h"
 
+namespace loss {
+
 constexpr int LOADS = 4;
 
+// fwd_bwd_sm90.cu holds a row in a cluster's registers. Column sums take half of those.
+constexpr int MAX_RANKS = 8, MAX_RANK_THREADS = 512, VECTORS_WITH_SUMS = 4, VECTORS_ALONE = 8;
+Status fwd_bwd_sm90(const Loss *p, const Call *call, bool sums, bool *served);
+
 struct Cut {
-  int head, vectors, edges;  // edges counts the elements of head and tail together
+  int prefix, vectors, edges;  // edges counts the elements of prefix and suffix together
 };
 
 template <typename T>
@@ -19,19 +25,19 @@ DEVICE T *row_of(const Tensor *t, int64_t row) {
   return (T *)t->data + row * t->stride[0];
 }
 
-// A row whose elements are not neighbours is all head.
+// A row whose elements are not neighbours is all prefix.
 template <typename T>
 DEVICE Cut cut_row(const Tensor *t, int64_t row) {
   const int width = (int)t->shape[1];
   const int to_boundary = (int)(-(uintptr_t)row_of<T>(t, row) % 16 / sizeof(T));
-  const int head = t->stride[1] == 1 ? min(width, to_boundary) : width;
-  const int vectors = (width - head) / VECTOR_LENGTH<T>;
-  return {head, vectors, width - vectors * VECTOR_LENGTH<T>};
+  const int prefix = t->stride[1] == 1 ? min(width, to_boundary) : width;
+  const int vectors = (width - prefix) / VECTOR_LENGTH<T>;
+  return {prefix, vectors, width - vectors * VECTOR_LENGTH<T>};
 }
 
 template <typename T>
 DEVICE int edge_column(Cut cut, int edge) {
-  return edge < cut.head ? edge : edge + cut.vectors * VECTOR_LENGTH<T>;
+  return edge < cut.prefix ? edge : edge + cut.vectors * VECTOR_LENGTH<T>;
 }
 
 static inline int64_t vectors_per_row(const Loss *p) {
@@ -74,3 +80,5 @@ DEVICE void add_at(float *d, int column, int at, float amount) {
 #pragma unroll
   for (int i = 0; i < COUNT; i++) d[i] += column + i == at ? amount : 0;
 }
+
+}  // namespace loss

@@ -45,7 +45,7 @@ DEVICE int items_for(const Plan &plan, int selections) {
 DEVICE void write_items(const Plan &plan, int kv_tile, int first_entry, int selections,
                         WorkItem *items) {
   const SelectParams &p = plan.p;
-  const KvTile keys = find_kv_tile(&p, plan.tile_keys, kv_tile);
+  const RowTile keys = find_rows(&p.cu_k, p.k.shape[1], plan.tile_keys, kv_tile);
   const Span q = sequence_span(&p.cu_q, keys.sequence, p.q.shape[1]);
   const Span k = sequence_span(&p.cu_k, keys.sequence, p.k.shape[1]);
   const int shift = (int)(k.start + k.length - q.start - q.length);

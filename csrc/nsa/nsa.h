@@ -142,24 +142,23 @@ HOST_DEVICE int slot_start(const SelectParams *p, int64_t batch, int64_t row, in
   return j < 0 || j > position || j * p->block > position ? -1 : (int)(j * p->block);
 }
 
-// The keys cut into tiles that restart in each sequence, numbered as in sequences.h.
-HOST_DEVICE int64_t kv_tile_count(const SelectParams *p, int64_t tile) {
-  const int64_t keys = p->k.shape[1];
-  return given(&p->cu_k) ? packed_tile_count(&p->cu_k, keys, tile) : ceil_div(keys, tile);
+// `rows` cut into tiles that restart in each sequence, numbered as in sequences.h.
+HOST_DEVICE int64_t tile_count(const Tensor *offsets, int64_t rows, int64_t tile) {
+  return given(offsets) ? packed_tile_count(offsets, rows, tile) : ceil_div(rows, tile);
 }
 
 typedef struct {
   int sequence;
-  int first, count;  // rows of k; an unused number has none
-} KvTile;
+  int first, count;  // an unused number has no rows
+} RowTile;
 
-HOST_DEVICE KvTile find_kv_tile(const SelectParams *p, int64_t tile, int64_t number) {
+HOST_DEVICE RowTile find_rows(const Tensor *offsets, int64_t rows, int64_t tile, int64_t number) {
   PackedTile found = {0, number * tile};
-  if (given(&p->cu_k)) found = packed_tile(&p->cu_k, p->k.shape[1], tile, number);
-  const Span span = sequence_span(&p->cu_k, found.sequence, p->k.shape[1]);
-  const KvTile keys = {(int)found.sequence, (int)(span.start + found.row),
-                       (int)clamp64(span.length - found.row, 0, tile)};
-  return keys;
+  if (given(offsets)) found = packed_tile(offsets, rows, tile, number);
+  const Span span = sequence_span(offsets, found.sequence, rows);
+  const RowTile result = {(int)found.sequence, (int)(span.start + found.row),
+                          (int)clamp64(span.length - found.row, 0, tile)};
+  return result;
 }
 
 // The tokens that pooled row `row` stands for; none in the unused tail.

@@ -244,7 +244,7 @@ static Status invert_indices(Lists *lists, int64_t count, const Call *call) {
 static void write_key_gradients(const Lists *lists, int64_t list, Work *w) {
   const SelectParams *p = lists->p;
   const int64_t heads = p->k.shape[2], batch_head = list / lists->blocks;
-  const KvTile keys = find_kv_tile(p, p->block, list % lists->blocks);
+  const RowTile keys = find_rows(&p->cu_k, p->k.shape[1], p->block, list % lists->blocks);
   Query query = {batch_head / heads, 0, batch_head % heads};
   load_keys(p, query, keys.first, keys.count, w);
   fill_floats(w->dk, keys.count * w->k_width, 0);
@@ -294,7 +294,7 @@ Status select_bwd_cpu(const SelectParams *p, const Call *call) {
   TRY(for_each_query(p, query_gradient_range));
   if (!given(&p->dk) && !given(&p->dv)) return OK;
   if (given(&p->cu_k)) zero(&p->dk), zero(&p->dv);  // for the rows past the last offset
-  Lists lists = {p, kv_tile_count(p, p->block)};
+  Lists lists = {p, tile_count(&p->cu_k, p->k.shape[1], p->block)};
   const int64_t count = p->k.shape[0] * p->k.shape[2] * lists.blocks;
   TRY(invert_indices(&lists, count, call));
   return parallel_for(count, work_per_query(p) * p->block, work_floats(p), key_gradient_range,

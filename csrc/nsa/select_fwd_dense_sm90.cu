@@ -44,20 +44,14 @@ DEVICE DenseTile find_tile(const DenseParams &params) {
   const int size = WARPGROUPS * params.tokens, heads = (int)p.k.shape[2];
   const int batch_head = blockIdx.x / params.tiles,
             tile = params.tiles - 1 - blockIdx.x % params.tiles;
-  PackedTile found = {0, (int64_t)tile * size};
-  if (given(&p.cu_q)) found = packed_tile(&p.cu_q, p.q.shape[1], size, tile);
-  const Span q = sequence_span(&p.cu_q, found.sequence, p.q.shape[1]);
-  const Span k = sequence_span(&p.cu_k, found.sequence, p.k.shape[1]);
-  const int position = (int)(found.row + k.length - q.length);
-  const int tokens = min(min(size, (int)(q.length - found.row)),
-                         dense_positions(params.limit, k.length) - position);
-  return {batch_head / heads,
-          batch_head % heads,
-          (int)(q.start + found.row),
-          tokens,
-          (int)k.start,
-          position,
-          max(position + tokens + KEYS - 1, 0) / KEYS};
+  const RowTile rows = find_rows(&p.cu_q, p.q.shape[1], size, tile);
+  const Span q = sequence_span(&p.cu_q, rows.sequence, p.q.shape[1]);
+  const Span k = sequence_span(&p.cu_k, rows.sequence, p.k.shape[1]);
+  const int position = (int)(rows.first - q.start + k.length - q.length);
+  const int tokens = min(rows.count, dense_positions(params.limit, k.length) - position);
+  const int steps = max(position + tokens + KEYS - 1, 0) / KEYS;
+  return {batch_head / heads, batch_head % heads, rows.first, tokens,
+          (int)k.start,       position,           steps};
 }
 
 template <int WIDTH>

@@ -70,7 +70,7 @@ Status plan_workspace(Plan *plan, const Call *call, bool weights, bool max_and_s
   const SelectParams *p = &plan->p;
   plan->tile_keys = (int)min64(p->block, MAX_TILE_KEYS);
   plan->tile_keys_log2 = __builtin_ctz((unsigned)plan->tile_keys);
-  plan->kv_tiles = (int)kv_tile_count(p, plan->tile_keys);
+  plan->kv_tiles = (int)tile_count(&p->cu_k, p->k.shape[1], plan->tile_keys);
   plan->group = group_size(&p->q, &p->k);
   plan->token_selections = selections_per_token(p);
   plan->by_group = make_divisor(plan->group);

@@ -19,7 +19,8 @@ _AXES = {"s": ("Z", "nnz", "block", "block"), "d": ("Z", "H", "rows", "columns")
 # Members of MatmulParams, in the order in which plan_product gives them.
 _Plan = namedtuple(
     "_Plan",
-    "panels steps tiles_0 tiles_1 tiles_2 tiles_3 tiles_4 tiles_5 run shortest longest numbers",
+    "panels steps tiles_0 tiles_1 tiles_2 tiles_3 tiles_4 tiles_5 gather_width shortest "
+    "longest numbers",
 )
 
 

@@ -1,6 +1,5 @@
 // Transposes matrices of 16-bit elements, in tiles of 128 rows by 64 columns. A thread turns 8 x 8
 // of them in its registers, and they pass through shared memory so that stores are whole lines too.
-#include "blocksparse/matmul.h"
 #include "cuda/launch.cuh"
 #include "cuda/types.cuh"
 
@@ -8,15 +7,15 @@ constexpr int THREADS = 128, TILE_ROWS = 128, TILE_COLUMNS = 64;
 
 struct TransposeParams {
   Tensor to, from;
-  uint32_t tiles_down, tiles_across;
+  uint32_t tile_rows, tile_columns;
 };
 
 static __global__ void __launch_bounds__(THREADS)
     transpose(const __grid_constant__ TransposeParams p) {
-  const uint32_t line = blockIdx.x / p.tiles_across, plane = line / p.tiles_down;
+  const uint32_t tile_row = blockIdx.x / p.tile_columns, plane = tile_row / p.tile_rows;
   const uint32_t heads = p.from.shape[1], z = plane / heads, head = plane % heads;
-  const int64_t first_row = (int64_t)(line % p.tiles_down) * TILE_ROWS;
-  const int64_t first_column = (int64_t)(blockIdx.x % p.tiles_across) * TILE_COLUMNS;
+  const int64_t first_row = (int64_t)(tile_row % p.tile_rows) * TILE_ROWS;
+  const int64_t first_column = (int64_t)(blockIdx.x % p.tile_columns) * TILE_COLUMNS;
   const int64_t row = first_row + threadIdx.x / 8 * 8, column = first_column + threadIdx.x % 8 * 8;
   const int64_t rows = p.from.shape[2], columns = p.from.shape[3];
   __shared__ uint4 turned[TILE_COLUMNS][TILE_ROWS / 8];
@@ -50,9 +49,9 @@ static __global__ void __launch_bounds__(THREADS)
   }
 }
 
-Status transpose_cuda(const Tensor *to, const Tensor *from, const Call *call) {
-  const int64_t down = ceil_div(from->shape[2], TILE_ROWS),
-                across = ceil_div(from->shape[3], TILE_COLUMNS);
-  const TransposeParams p = {*to, *from, (uint32_t)down, (uint32_t)across};
-  return launch<transpose>(call, {from->shape[0] * from->shape[1] * down * across, THREADS}, p);
+Status cuda_transpose(const Call *call, const Tensor *to, const Tensor *from) {
+  const int64_t rows = ceil_div(from->shape[2], TILE_ROWS);
+  const int64_t columns = ceil_div(from->shape[3], TILE_COLUMNS);
+  const TransposeParams p = {*to, *from, (uint32_t)rows, (uint32_t)columns};
+  return launch<transpose>(call, {from->shape[0] * from->shape[1] * rows * columns, THREADS}, p);
 }

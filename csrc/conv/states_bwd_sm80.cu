@@ -1,8 +1,10 @@
 // What states add to the backward pass of a kernel that streams tokens, which leaves out each
-// sequence's head (see head.cuh) and the gradient of its final state. Their shares of dx are added
-// to the stored values, so those few tokens are rounded twice.
-// A thread takes one channel of every `parts`-th sequence, and writes one partial sum.
-#include "conv/head.cuh"
+// sequence's prefix (see initial_state.cuh) and the gradient of its final state. Their shares of dx
+// are added to the stored values, so those few tokens are rounded twice. A thread takes one channel
+// of every `parts`-th sequence, and writes one partial sum.
+#include "conv/initial_state.cuh"
+
+namespace conv {
 
 constexpr int THREADS = 128;
 
@@ -12,7 +14,8 @@ struct StateBackward {
   int64_t parts;
 };
 
-// Hands position t its share of the head's gradient, and what it receives through the final state.
+// Hands position t its share of the prefix's gradient, and what it receives through the final
+// state.
 DEVICE void add_gradient(const ConvBackward *p, const Sequence *s, int64_t t, int64_t d,
                          float share) {
   const Tensor *to = t < 0 ? &p->dinitial : &p->dx;
@@ -26,34 +29,34 @@ DEVICE void add_gradient(const ConvBackward *p, const Sequence *s, int64_t t, in
 // `sums` holds dweight by tap, then dbias.
 template <int W>
 DEVICE void backward_ends(const ConvBackward *p, const Sequence *s, int64_t d, float *sums) {
-  const Head<W> head = load_head<W>(&p->in, s, d);
+  const Prefix<W> prefix = load_prefix<W>(&p->in, s, d);
   float shares[2 * (W - 1)] = {};
 #pragma unroll
   for (int t = 0; t < W - 1; t++) {
-    if (t >= head.tokens) break;
+    if (t >= prefix.tokens) break;
     const float dy = load_float(&p->dy, token_offset(&p->dy, s, t, d));
-    const float g = p->in.silu ? dy * silu_slope(head.pre[t]) : dy;
+    const float g = p->in.silu ? dy * silu_slope(prefix.pre[t]) : dy;
     sums[W] += g;
 #pragma unroll
     for (int k = 0; k < W; k++) {
-      if (k < head.width) shares[W - 1 + t - k] += head.weights[k] * g;
-      sums[k] += head.inputs[W - 1 + t - k] * g;
+      if (k < prefix.width) shares[W - 1 + t - k] += prefix.weights[k] * g;
+      sums[k] += prefix.inputs[W - 1 + t - k] * g;
     }
   }
   const int64_t slots = p->in.state_length;
   for (int64_t t = -slots; t < 1 - W; t++) add_gradient(p, s, t, d, 0);
 #pragma unroll
   for (int t = 1 - W; t < W - 1; t++) {
-    if (t >= -slots && t < head.tokens) add_gradient(p, s, t, d, shares[W - 1 + t]);
+    if (t >= -slots && t < prefix.tokens) add_gradient(p, s, t, d, shares[W - 1 + t]);
   }
   if (!given(&p->dfinal)) return;
-  for (int64_t t = max64(s->length - slots, head.tokens); t < s->length; t++)
+  for (int64_t t = max64(s->length - slots, prefix.tokens); t < s->length; t++)
     add_gradient(p, s, t, d, 0);
 }
 
 template <int W>
 static __global__ void __launch_bounds__(THREADS)
-    conv_bwd_states(const __grid_constant__ StateBackward params) {
+    states_bwd_kernel(const __grid_constant__ StateBackward params) {
   const ConvBackward *p = &params.conv;
   const int64_t width = p->in.weight.shape[1], channels = p->in.x.shape[2];
   int64_t part = thread_index();
@@ -72,10 +75,11 @@ static __global__ void __launch_bounds__(THREADS)
   }
 }
 
-Status conv_bwd_states_sm80(const ConvBackward *p, const Call *call, int64_t parts,
-                            float *partials) {
+Status states_bwd(const ConvBackward *p, const Call *call, int64_t parts, float *partials) {
   const StateBackward params = {*p, partials, parts};
   const Grid grid = {ceil_div(parts * p->in.x.shape[2], THREADS), THREADS};
-  return p->in.weight.shape[1] <= 4 ? launch<conv_bwd_states<4>>(call, grid, params)
-                                    : launch<conv_bwd_states<8>>(call, grid, params);
+  return p->in.weight.shape[1] <= 4 ? launch<states_bwd_kernel<4>>(call, grid, params)
+                                    : launch<states_bwd_kernel<8>>(call, grid, params);
 }
+
+}  // namespace conv

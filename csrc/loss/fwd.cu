@@ -1,7 +1,9 @@
-// Condenses each row of logits into its statistics, at the speed of reading them. A block takes a
+// Forward: condenses each row of logits into its statistics, in one read. A block takes a
 // row, cut as in rows.cuh, and each thread keeps a running maximum and sum.
 #include "cuda/launch.cuh"
 #include "loss/rows.cuh"
+
+namespace loss {
 
 constexpr int MAX_THREADS = 512, VECTORS_PER_THREAD = 24;
 
@@ -71,7 +73,7 @@ DEVICE RowStatistics scan_live_row(const Loss *p, int64_t row, int target) {
   constexpr int LENGTH = VECTOR_LENGTH<T>;
   const T *logits = row_of<T>(&p->logits, row);
   const Cut cut = cut_row<T>(&p->logits, row);
-  const uint4 *body = (const uint4 *)(logits + cut.head);
+  const uint4 *body = (const uint4 *)(logits + cut.prefix);
   const int threads = blockDim.x;
   const T target_logit = target < 0 ? T{} : logits[target * p->logits.stride[1]];
 
@@ -87,7 +89,7 @@ DEVICE RowStatistics scan_live_row(const Loss *p, int64_t row, int target) {
       if (at >= cut.vectors) break;
       float z[LENGTH];
       unpack_vector<T>(loaded[i], z);
-      absorb<LENGTH>(p, z, cut.head + at * LENGTH, &s);
+      absorb<LENGTH>(p, z, cut.prefix + at * LENGTH, &s);
     }
   }
   for (int edge = threadIdx.x; edge < cut.edges; edge += threads) {
@@ -101,7 +103,8 @@ DEVICE RowStatistics scan_live_row(const Loss *p, int64_t row, int target) {
 }
 
 template <typename T>
-static __global__ void __launch_bounds__(MAX_THREADS, 2) scan(const __grid_constant__ Loss p) {
+static __global__ void __launch_bounds__(MAX_THREADS, 2)
+    fwd_kernel(const __grid_constant__ Loss p) {
   const int64_t row = blockIdx.x, target = target_of(&p, row);
   RowStatistics s = no_statistics();
   if (is_live(&p, target)) s = scan_live_row<T>(&p, row, column_of(&p, target));
@@ -109,7 +112,9 @@ static __global__ void __launch_bounds__(MAX_THREADS, 2) scan(const __grid_const
   if (threadIdx.x == 0) *statistics_of(&p, row) = s;
 }
 
-Status loss_scan_cuda(const Loss *p, const Call *call) {
+extern "C" Status loss_scan_cuda(const Loss *p, const Call *call) {
   const Grid grid = {p->logits.shape[0], threads_for(p, VECTORS_PER_THREAD, MAX_THREADS)};
-  return WITH_FLOAT_TYPE(p->logits.dtype, launch<scan<T>>(call, grid, *p));
+  return WITH_FLOAT_TYPE(p->logits.dtype, launch<fwd_kernel<T>>(call, grid, *p));
 }
+
+}  // namespace loss

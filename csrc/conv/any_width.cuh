@@ -2,9 +2,11 @@
 // and a thread takes eight neighbouring results at once so that each load serves eight products.
 #pragma once
 
-#include "conv/general.cuh"
+#include "conv/kernels.cuh"
 
-constexpr int WINDOW = 8, THREADS = 256;
+namespace conv {
+
+constexpr int OCTET = 8, THREADS = 256;
 
 // `length` elements of a tensor, with zeros on both sides.
 struct Line {
@@ -34,53 +36,53 @@ DEVICE Line weight_line(const Tensor *weight, int64_t d) {
 template <typename T>
 DEVICE void load_elements(const Line *line, int64_t first, float *out) {
   const T *from = (const T *)line->tensor->data + line->offset + first * line->step;
-  const int begin = (int)clamp64(-first, 0, WINDOW);
-  const int end = (int)clamp64(line->length - first, 0, WINDOW);
+  const int begin = (int)clamp64(-first, 0, OCTET);
+  const int end = (int)clamp64(line->length - first, 0, OCTET);
 #pragma unroll
-  for (int i = 0; i < WINDOW; i++, from += line->step)
+  for (int i = 0; i < OCTET; i++, from += line->step)
     out[i] = to_float(i >= begin && i < end ? *from : T{});
 }
 
 // The dtype is tested outside the loads, so that they are all in flight together.
-DEVICE void load_window(const Line *line, int64_t first, float *out) {
+DEVICE void load_line_octet(const Line *line, int64_t first, float *out) {
   WITH_FLOAT_TYPE(line->tensor->dtype, load_elements<T>(line, first, out));
 }
 
 // sums[i] += the sum over j of factors[j] * values[first + i - j].
 DEVICE void correlate(Line factors, Line values, int64_t first, float *sums) {
-  float window[2 * WINDOW], factor[WINDOW];
-  load_window(&values, first, window);
+  float recent[2 * OCTET], factor[OCTET];
+  load_line_octet(&values, first, recent);
 #pragma unroll 1
-  for (int64_t base = 0; base < factors.length; base += WINDOW) {
+  for (int64_t base = 0; base < factors.length; base += OCTET) {
 #pragma unroll
-    for (int i = 0; i < WINDOW; i++) window[WINDOW + i] = window[i];
-    load_window(&values, first - base - WINDOW, window);
-    load_window(&factors, base, factor);
-    const int count = (int)min64(factors.length - base, WINDOW);
+    for (int i = 0; i < OCTET; i++) recent[OCTET + i] = recent[i];
+    load_line_octet(&values, first - base - OCTET, recent);
+    load_line_octet(&factors, base, factor);
+    const int count = (int)min64(factors.length - base, OCTET);
 #pragma unroll
-    for (int j = 0; j < WINDOW; j++) {
+    for (int j = 0; j < OCTET; j++) {
       if (j >= count) break;
 #pragma unroll
-      for (int i = 0; i < WINDOW; i++) sums[i] += factor[j] * window[WINDOW + i - j];
+      for (int i = 0; i < OCTET; i++) sums[i] += factor[j] * recent[OCTET + i - j];
     }
   }
 }
 
-// Eight rows of [B, T, D], fewer at the end, in one channel.
-struct Window {
+// An *octet*: eight rows of [B, T, D], fewer at the end, in one channel.
+struct ChannelOctet {
   int64_t batch, row, d;
   int rows;
 };
 
-static inline int64_t window_count(const Tensor *x) {
-  return x->shape[0] * ceil_div(x->shape[1], WINDOW) * x->shape[2];
+static inline int64_t octet_count(const Tensor *x) {
+  return x->shape[0] * ceil_div(x->shape[1], OCTET) * x->shape[2];
 }
 
-// A window past the last has no rows.
-DEVICE Window locate_window(const Tensor *x, int64_t index) {
+// An octet past the last has no rows.
+DEVICE ChannelOctet locate_octet(const Tensor *x, int64_t index) {
   const int64_t d = split_off(&index, x->shape[2]);
-  const int64_t row = split_off(&index, ceil_div(x->shape[1], WINDOW)) * WINDOW;
-  return {index, row, d, index < x->shape[0] ? (int)min64(WINDOW, x->shape[1] - row) : 0};
+  const int64_t row = split_off(&index, ceil_div(x->shape[1], OCTET)) * OCTET;
+  return {index, row, d, index < x->shape[0] ? (int)min64(OCTET, x->shape[1] - row) : 0};
 }
 
 struct Token {
@@ -89,7 +91,7 @@ struct Token {
   bool live;  // neither padding nor past the last offset
 };
 
-DEVICE Token locate_token(const ConvInputs *in, const Window *w, int i) {
+DEVICE Token locate_token(const ConvInputs *in, const ChannelOctet *w, int i) {
   const Tensor *offsets = &in->cu_seqlens;
   const int64_t row = w->row + i;
   const int64_t n = given(offsets) ? sequence_of_row(offsets, row, in->x.shape[1]) : w->batch;
@@ -100,7 +102,7 @@ DEVICE Token locate_token(const ConvInputs *in, const Window *w, int i) {
 
 // Whether eight tokens from `first` lie in one sequence and take all their taps from it.
 DEVICE bool is_interior(const ConvInputs *in, const Token *first) {
-  return first->live && !given(&in->seq_idx) && first->t + WINDOW <= first->sequence.length &&
+  return first->live && !given(&in->seq_idx) && first->t + OCTET <= first->sequence.length &&
          first->t >= in->weight.shape[1] - 1;
 }
 
@@ -115,15 +117,15 @@ DEVICE float pre_activation(const ConvInputs *in, const Token *token, int64_t d)
 }
 
 // Fills `pre`, and gives a bit for each live row.
-DEVICE uint32_t filter_window(const ConvInputs *in, const Window *w, float *pre) {
+DEVICE uint32_t filter_octet(const ConvInputs *in, const ChannelOctet *w, float *pre) {
   const Token first = locate_token(in, w, 0);
   const float bias = bias_at(&in->bias, w->d);
 #pragma unroll
-  for (int i = 0; i < WINDOW; i++) pre[i] = bias;
+  for (int i = 0; i < OCTET; i++) pre[i] = bias;
   if (is_interior(in, &first)) {
     correlate(weight_line(&in->weight, w->d), sequence_line(&in->x, &first.sequence, w->d), first.t,
               pre);
-    return (1U << WINDOW) - 1;
+    return (1U << OCTET) - 1;
   }
   uint32_t live = 0;
 #pragma unroll 1
@@ -133,11 +135,13 @@ DEVICE uint32_t filter_window(const ConvInputs *in, const Window *w, float *pre)
     live |= 1U << i;
     const float sum = pre_activation(in, &token, w->d);
 #pragma unroll
-    for (int j = 0; j < WINDOW; j++) pre[j] = j == i ? sum : pre[j];
+    for (int j = 0; j < OCTET; j++) pre[j] = j == i ? sum : pre[j];
   }
   return live;
 }
 
-DEVICE int64_t window_offset(const Tensor *tensor, const Window *w, int i) {
+DEVICE int64_t octet_offset(const Tensor *tensor, const ChannelOctet *w, int i) {
   return offset_of(tensor, w->batch, w->row + i, w->d);
 }
+
+}  // namespace conv

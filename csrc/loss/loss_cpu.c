@@ -1,33 +1,33 @@
-// The losses on the CPU. A thread takes whole rows, in pieces that stay in its first-level cache.
+// The losses on the CPU. A thread takes whole rows, in segments that stay in its first-level cache.
 #include "core/threads.h"
 #include "loss/formula.h"
 
-#define PIECE 1024
-#define BUFFER_FLOATS (INT64_C(2) * PIECE)
+#define SEGMENT 1024
+#define BUFFER_FLOATS (INT64_C(2) * SEGMENT)
 #define WORK_PER_LOGIT 16
 #define ROWS_PER_SUM 64
 
 typedef struct {
   int64_t row, column, count;
-} Piece;
+} Segment;
 
-static Piece piece_at(const Tensor *t, int64_t row, int64_t column) {
-  return (Piece){row, column, min64(PIECE, t->shape[1] - column)};
+static Segment segment_at(const Tensor *t, int64_t row, int64_t column) {
+  return (Segment){row, column, min64(SEGMENT, t->shape[1] - column)};
 }
 
-static void load_piece(const Tensor *t, Piece at, float *to) {
+static void load_segment(const Tensor *t, Segment at, float *to) {
   load_floats(t, offset_of(t, at.row, at.column, 0), t->stride[1], at.count, to);
 }
 
-static void store_piece(const Tensor *t, Piece at, const float *from) {
+static void store_segment(const Tensor *t, Segment at, const float *from) {
   store_floats(t, offset_of(t, at.row, at.column, 0), t->stride[1], at.count, from);
 }
 
-static bool holds(Piece at, int64_t column) {
+static bool holds(Segment at, int64_t column) {
   return column >= at.column && column < at.column + at.count;
 }
 
-static void load_class_weights(const Loss *p, Piece at, float *to) {
+static void load_class_weights(const Loss *p, Segment at, float *to) {
   const Tensor *weight = &p->class_weight;
   if (given(weight)) {
     const int64_t step = weight->stride[0];
@@ -37,12 +37,8 @@ static void load_class_weights(const Loss *p, Piece at, float *to) {
   }
 }
 
-VECTORISED static void multiply(float *x, int64_t count, float factor) {
-  for (int64_t i = 0; i < count; i++) x[i] *= factor;
-}
-
 static void transform(const Formula *f, float *z, int64_t count) {
-  if (f->scale != 1) multiply(z, count, f->scale);
+  if (f->scale != 1) scale_floats(z, count, f->scale);
   if (f->cap == 0) return;
   for (int64_t i = 0; i < count; i++) z[i] = capped(f, z[i]);
 }
@@ -58,10 +54,10 @@ VECTORISED static void sum_exponentials(const float *z, int64_t count, RowStatis
   s->sum = (float)sum;
 }
 
-static RowStatistics scan_piece(const Loss *p, Piece at, int target, float *buffer) {
-  float *z = buffer, *weights = buffer + PIECE;
+static RowStatistics scan_segment(const Loss *p, Segment at, int target, float *buffer) {
+  float *z = buffer, *weights = buffer + SEGMENT;
   RowStatistics s = no_statistics();
-  load_piece(&p->logits, at, z);
+  load_segment(&p->logits, at, z);
   for (int64_t i = 0; p->formula.l2warp != 0 && i < at.count; i++) {
     if (z[i] > s.top) {
       s.top = z[i];
@@ -82,36 +78,36 @@ static RowStatistics scan_piece(const Loss *p, Piece at, int target, float *buff
 
 // By halves, so that rounding errors grow with the logarithm of the row's length.
 // NOLINTNEXTLINE(misc-no-recursion)
-static RowStatistics scan_pieces(const Loss *p, int64_t row, int64_t first, int64_t count,
-                                 float *buffer) {
+static RowStatistics scan_segments(const Loss *p, int64_t row, int64_t first, int64_t count,
+                                   float *buffer) {
   if (count == 0) return no_statistics();
   if (count == 1) {
     const int target = column_of(p, target_of(p, row));
-    return scan_piece(p, piece_at(&p->logits, row, first * PIECE), target, buffer);
+    return scan_segment(p, segment_at(&p->logits, row, first * SEGMENT), target, buffer);
   }
-  const RowStatistics left = scan_pieces(p, row, first, count / 2, buffer);
-  return merged(left, scan_pieces(p, row, first + count / 2, count - count / 2, buffer));
+  const RowStatistics left = scan_segments(p, row, first, count / 2, buffer);
+  return merged(left, scan_segments(p, row, first + count / 2, count - count / 2, buffer));
 }
 
 static void scan_rows(const void *context, int64_t begin, int64_t end, float *buffer) {
   const Loss *p = context;
   const int64_t width = p->logits.shape[1];
   for (int64_t row = begin; row < end; row++) {
-    const int64_t pieces = is_live(p, target_of(p, row)) ? ceil_div(width, PIECE) : 0;
-    RowStatistics s = scan_pieces(p, row, 0, pieces, buffer);
+    const int64_t segments = is_live(p, target_of(p, row)) ? ceil_div(width, SEGMENT) : 0;
+    RowStatistics s = scan_segments(p, row, 0, segments, buffer);
     s.shard_size = (int32_t)width;
     *statistics_of(p, row) = s;
   }
 }
 
 // Leaves the result in `z`.
-VECTORISED static void differentiate(const Loss *p, const RowGradient *g, Piece at, float *z,
+VECTORISED static void differentiate(const Loss *p, const RowGradient *g, Segment at, float *z,
                                      float *subtracted) {
-  load_piece(&p->logits, at, z);
+  load_segment(&p->logits, at, z);
   transform(&p->formula, z, at.count);
   if (p->formula.smoothing != 0) {
     load_class_weights(p, at, subtracted);
-    multiply(subtracted, at.count, g->smooth);
+    scale_floats(subtracted, at.count, g->smooth);
   } else {
     fill_floats(subtracted, at.count, 0);
   }
@@ -130,43 +126,44 @@ static void gradient_rows(const void *context, int64_t begin, int64_t end, float
   const Loss *p = context;
   for (int64_t row = begin; row < end; row++) {
     const RowGradient g = row_gradient(p, row);
-    for (int64_t column = 0; column < p->logits.shape[1]; column += PIECE) {
-      const Piece at = piece_at(&p->logits, row, column);
+    for (int64_t column = 0; column < p->logits.shape[1]; column += SEGMENT) {
+      const Segment at = segment_at(&p->logits, row, column);
       if (g.ignored) {
         fill_floats(buffer, at.count, 0);
       } else {
-        differentiate(p, &g, at, buffer, buffer + PIECE);
+        differentiate(p, &g, at, buffer, buffer + SEGMENT);
       }
       if (holds(at, g.top)) buffer[g.top - column] += g.pull;
-      store_piece(&p->dlogits, at, buffer);
+      store_segment(&p->dlogits, at, buffer);
     }
   }
 }
 
-static void scale_rows(const void *context, int64_t begin, int64_t end, float *buffer) {
+VECTORISED static void scale_rows(const void *context, int64_t begin, int64_t end, float *buffer) {
   const ScaleRows *p = context;
   for (int64_t row = begin; row < end; row++) {
-    for (int64_t column = 0; column < p->x.shape[1]; column += PIECE) {
-      const Piece at = piece_at(&p->x, row, column);
-      load_piece(&p->x, at, buffer);
-      multiply(buffer, at.count, per_row_or_one(&p->factor, row));
+    for (int64_t column = 0; column < p->x.shape[1]; column += SEGMENT) {
+      const Segment at = segment_at(&p->x, row, column);
+      load_segment(&p->x, at, buffer);
+      scale_floats(buffer, at.count, per_row_or_one(&p->factor, row));
       if (is_ignored_row(p, row)) fill_floats(buffer, at.count, 0);
-      store_piece(&p->out, at, buffer);
+      store_segment(&p->out, at, buffer);
     }
   }
 }
 
 // Rows are summed in groups first, which keeps the rounding errors of a long sum small.
-VECTORISED static void sum_pieces(const void *context, int64_t begin, int64_t end, float *buffer) {
+VECTORISED static void sum_segments(const void *context, int64_t begin, int64_t end,
+                                    float *buffer) {
   const ScaleRows *p = context;
   const int64_t rows = p->x.shape[0];
-  float *sums = buffer + PIECE;
-  for (int64_t piece = begin; piece < end; piece++) {
-    Piece at = piece_at(&p->x, 0, piece * PIECE);
+  float *sums = buffer + SEGMENT;
+  for (int64_t segment = begin; segment < end; segment++) {
+    Segment at = segment_at(&p->x, 0, segment * SEGMENT);
     for (int64_t group = 0; group < rows; group += ROWS_PER_SUM) {
       fill_floats(sums, at.count, 0);
       for (at.row = group; at.row < min64(group + ROWS_PER_SUM, rows); at.row++) {
-        load_piece(&p->x, at, buffer);
+        load_segment(&p->x, at, buffer);
         add_scaled(sums, per_row_or_one(&p->factor, at.row), buffer, at.count);
       }
       add_scaled((float *)p->out.data + at.column, 1, sums, at.count);
@@ -184,12 +181,13 @@ Status loss_scan_cpu(const Loss *p) { return over_rows(p, scan_rows); }
 Status loss_gradient_cpu(const Loss *p) { return over_rows(p, gradient_rows); }
 
 Status loss_scale_rows_cpu(const ScaleRows *p) {
-  return parallel_for(p->x.shape[0], p->x.shape[1], PIECE, scale_rows, p);
+  return parallel_for(p->x.shape[0], p->x.shape[1], SEGMENT, scale_rows, p);
 }
 
 Status loss_sum_rows_cpu(const ScaleRows *p) {
   const int64_t *shape = p->x.shape;
-  return parallel_for(ceil_div(shape[1], PIECE), shape[0] * PIECE, BUFFER_FLOATS, sum_pieces, p);
+  return parallel_for(ceil_div(shape[1], SEGMENT), shape[0] * SEGMENT, BUFFER_FLOATS, sum_segments,
+                      p);
 }
 
 Status loss_merge_cpu(const Loss *p) {

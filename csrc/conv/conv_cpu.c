@@ -1,7 +1,7 @@
 // The convolution on the CPU. A task takes a band of channels and walks along time with the last W
 // inputs in a ring of fp32 lines, so every loop over channels vectorises. Backward gives a band all
 // the sequences, so the order of its sums does not depend on the number of threads.
-#include "conv/step.h"
+#include "conv/update.h"
 #include "core/threads.h"
 
 #define BAND ((int64_t)64)

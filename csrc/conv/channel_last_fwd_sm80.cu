@@ -1,13 +1,16 @@
-// The forward pass for channel-last tensors and widths up to 8, in strips (see strips.cuh).
-// The first blocks of the same launch take the sequences' heads (see head.cuh) and final states, so
-// the walk itself knows nothing of states.
-#include "conv/head.cuh"
-#include "conv/strips.cuh"
+// Forward for channel-last tensors and widths up to 8 (see channel_last.cuh). The first blocks of
+// the same launch take the sequences' prefixes (see initial_state.cuh) and final states, so the
+// other blocks know nothing of states.
+#include "conv/channel_last.cuh"
+#include "conv/initial_state.cuh"
+
+namespace conv {
 
 constexpr int DEPTH = 3;
-// Short runs keep the blocks in flight close together in memory, which repays their halos.
+// Short spans keep the blocks in flight close together in memory, which repays the W - 1 extra
+// rows.
 template <int W>
-constexpr int MOST_STAGES = W == 4 ? 4 : 12;
+constexpr int MAX_STAGES = W == 4 ? 4 : 12;
 // A block of threads is one warp, and a multiprocessor of sm_86 or sm_87 holds at most 16 blocks.
 template <int W>
 constexpr int RESIDENT_WARPS = W == 4 ? 20 : 12;
@@ -30,10 +33,10 @@ DEVICE void forward_ends(const ConvForward *p) {
   const int64_t d = split_off(&n, p->in.x.shape[2]);
   if (n >= conv_sequence_count(&p->in)) return;
   const Sequence s = conv_sequence(&p->in, n);
-  const Head<W> head = load_head<W>(&p->in, &s, d);
+  const Prefix<W> prefix = load_prefix<W>(&p->in, &s, d);
 #pragma unroll
   for (int t = 0; t < W - 1; t++) {
-    if (t < head.tokens) write_output(p, s.batch, s.start + t, d, head.pre[t]);
+    if (t < prefix.tokens) write_output(p, s.batch, s.start + t, d, prefix.pre[t]);
   }
   if (given(&p->final_state)) write_final_state(p, &s, d);
 }
@@ -60,39 +63,39 @@ template <typename T, int W, int INPUTS>
 static __global__ void __launch_bounds__(32, RESIDENT_WARPS<W> < MAX_RESIDENT_BLOCKS
                                                  ? RESIDENT_WARPS<W>
                                                  : MAX_RESIDENT_BLOCKS)
-    conv_fwd_strips(const __grid_constant__ StripForward params) {
+    channel_last_fwd_kernel(const __grid_constant__ StripForward params) {
   const ConvForward *p = &params.conv;
   if (blockIdx.x < params.state_blocks) return forward_ends<W>(p);
-  const Walk walk = open_walk<W>(&p->in.x, &params.plan, blockIdx.x - params.state_blocks, 0);
+  const TokenSpan span = open_span<W>(&p->in.x, &params.plan, blockIdx.x - params.state_blocks, 0);
   Stage<T> *ring = (Stage<T> *)dynamic_shared();
-  const Lines<T> inputs[] = {open_lines<T>(&p->in.x, params.x_vectors, &walk),
-                             open_lines<T>(&p->residual, params.residual_vectors, &walk)};
+  const Lines<T> inputs[] = {open_lines<T>(&p->in.x, params.x_vectors, &span),
+                             open_lines<T>(&p->residual, params.residual_vectors, &span)};
 #pragma unroll 1
   for (int stage = 0; stage < DEPTH; stage++)
-    fetch_slot<T, INPUTS>(inputs, &walk, stage, ring + stage * INPUTS);
+    fetch_slot<T, INPUTS>(inputs, &span, stage, ring + stage * INPUTS);
 
-  const Lines<T> y = open_lines<T>(&p->y, params.y_vectors, &walk);
-  Filter<W> filter = open_filter<W>(&p->in, &walk);
-  TapScanner scanner = open_scanner(&p->in, walk.first);
+  const Lines<T> y = open_lines<T>(&p->y, params.y_vectors, &span);
+  Filter<W> filter = open_filter<W>(&p->in, &span);
+  TapScanner scanner = open_scanner(&p->in, span.first);
   uint32_t scanned = 0;
-  for (int stage = 0, at = 0; stage * STAGE < walk.end;
+  for (int stage = 0, at = 0; stage * STAGE < span.end;
        stage++, at = at + 1 == DEPTH ? 0 : at + 1) {
     Stage<T> *slot = ring + at * INPUTS;
     if (stage % STAGES_PER_SCAN == 0)
-      scanned = scan_taps<W>(&p->in, &scanner, walk.batch, walk.first + stage * STAGE);
+      scanned = scan_taps<W>(&p->in, &scanner, span.batch, span.first + stage * STAGE);
     copy_async_wait<DEPTH - 1>();
     __syncwarp();
-    // A branch for the whole stage lets its rows overlap.
+    // One branch for the whole stage lets the compiler interleave its rows.
     if (p->in.silu) {
       forward_stage<T, W, INPUTS>(&filter, slot, stage, scanned, true);
     } else {
       forward_stage<T, W, INPUTS>(&filter, slot, stage, scanned, false);
     }
-    const uint32_t rows = rows_between(stage, W - 1, walk.run_end) &
+    const uint32_t rows = rows_between(stage, W - 1, span.own_end) &
                           ~rows_of_vote(stage, reads_state(&p->in, scanned));
     clear_rows(slot, rows & rows_of_vote(stage, scanned == 0));
-    flush_stage(&y, &walk, stage, rows, slot);
-    fetch_slot<T, INPUTS>(inputs, &walk, stage + DEPTH, slot);
+    flush_stage(&y, &span, stage, rows, slot);
+    fetch_slot<T, INPUTS>(inputs, &span, stage + DEPTH, slot);
   }
 }
 
@@ -100,24 +103,21 @@ template <typename T, int W, int INPUTS>
 static Status launch_strips(const ConvForward *p, const Call *call) {
   StripForward params = {*p};
   const Tensor *x = &p->in.x;
-  const int64_t runs = runs_to_fill(x, RESIDENT_WARPS<W> * call->multiprocessors);
-  params.plan = plan_strips(x, W - 1, runs, MOST_STAGES<W>);
+  const int64_t spans = spans_to_fill(x, RESIDENT_WARPS<W> * call->multiprocessors);
+  params.plan = plan_strips(x, W - 1, spans, MAX_STAGES<W>);
   const bool states = given(&p->in.initial_state) || given(&p->final_state);
   const int64_t state_blocks = states ? ceil_div(conv_sequence_count(&p->in) * x->shape[2], 32) : 0;
   params.state_blocks = (unsigned)state_blocks;
   params.x_vectors = rows_are_vectors(&p->in.x);
   params.residual_vectors = rows_are_vectors(&p->residual);
   params.y_vectors = rows_are_vectors(&p->y);
-  const Grid grid = {state_blocks + params.plan.walks, 32, DEPTH * INPUTS * (int)sizeof(Stage<T>)};
-  return launch<conv_fwd_strips<T, W, INPUTS>>(call, grid, params);
+  const Grid grid = {state_blocks + params.plan.warps, 32, DEPTH * INPUTS * (int)sizeof(Stage<T>)};
+  return launch<channel_last_fwd_kernel<T, W, INPUTS>>(call, grid, params);
 }
 
-template <typename T, int W>
-static Status launch_width(const ConvForward *p, const Call *call) {
-  return given(&p->residual) ? launch_strips<T, W, 2>(p, call) : launch_strips<T, W, 1>(p, call);
+Status channel_last_fwd(const ConvForward *p, const Call *call) {
+  return WITH_FILTER(
+      p->in, (given(&p->residual) ? launch_strips<T, W, 2> : launch_strips<T, W, 1>)(p, call));
 }
 
-Status conv_fwd_strips_sm80(const ConvForward *p, const Call *call) {
-  return WITH_FLOAT_TYPE(p->in.x.dtype, p->in.weight.shape[1] <= 4 ? launch_width<T, 4>(p, call)
-                                                                   : launch_width<T, 8>(p, call));
-}
+}  // namespace conv

@@ -1,7 +1,9 @@
 // The second stage of dweight and dbias: partial sums are added in a fixed order. A block takes 32
 // columns, and each of its warps a slice of the parts.
-#include "conv/general.cuh"
+#include "conv/kernels.cuh"
 #include "cuda/ptx/memory.cuh"
+
+namespace conv {
 
 constexpr int SLICES = 16;
 
@@ -12,7 +14,7 @@ struct SumParams {
 };
 
 static __global__ void __launch_bounds__(32 * SLICES)
-    conv_bwd_sum(const __grid_constant__ SumParams p) {
+    weight_bwd_kernel(const __grid_constant__ SumParams p) {
   __shared__ float slices[SLICES][32];
   const int lane = threadIdx.x % 32, slice = threadIdx.x / 32;
   const int64_t columns = (p.width + 1) * p.channels, column = (int64_t)blockIdx.x * 32 + lane;
@@ -38,19 +40,19 @@ static int64_t column_count(const ConvBackward *p) {
   return (p->in.weight.shape[1] + 1) * p->in.x.shape[2];
 }
 
-Status conv_partials_sm80(const ConvBackward *p, const Call *call, int64_t parts,
-                          float **partials) {
+Status take_partials(const ConvBackward *p, const Call *call, int64_t parts, float **partials) {
   *partials = NULL;
   if (!given(&p->dweight) && !given(&p->dbias)) return OK;
   return scratch(call, parts * column_count(p) * sizeof(float), (void **)partials);
 }
 
-Status conv_bwd_sum_sm80(const ConvBackward *p, const Call *call, int64_t parts,
-                         const float *partials) {
+Status weight_bwd(const ConvBackward *p, const Call *call, int64_t parts, const float *partials) {
   if (!given(&p->dweight) && !given(&p->dbias)) return OK;
   const SumParams params = {p->dweight,      p->dbias, partials, parts, p->in.weight.shape[1],
                             p->in.x.shape[2]};
   Grid grid = {ceil_div(column_count(p), 32), 32 * SLICES};
   grid.overlap = true;
-  return launch<conv_bwd_sum>(call, grid, params);
+  return launch<weight_bwd_kernel>(call, grid, params);
 }
+
+}  // namespace conv

@@ -6,11 +6,13 @@
 #include "cuda/reduce.cuh"
 #include "loss/formula.h"
 
+namespace loss {
+
 constexpr int THREADS = 1024, ROWS_PER_BLOCK = 2 * THREADS;
 
 struct TotalsParams {
   Loss loss;
-  Totals *partial;  // one per block of sum_rows, or NULL if there is a single block
+  Totals *partial;  // one per block of sum_losses, or NULL if there is a single block
   int blocks;
 };
 
@@ -34,7 +36,8 @@ DEVICE Totals sum_over_block(Totals own) {
           block_sum(own.weight, shared[2])};
 }
 
-static __global__ void __launch_bounds__(THREADS) sum_rows(const __grid_constant__ TotalsParams p) {
+static __global__ void __launch_bounds__(THREADS)
+    sum_losses(const __grid_constant__ TotalsParams p) {
   const int64_t begin = (int64_t)blockIdx.x * ROWS_PER_BLOCK;
   const int64_t end = min64(begin + ROWS_PER_BLOCK, p.loss.target.shape[0]);
   Totals totals = {};
@@ -60,19 +63,21 @@ static __global__ void __launch_bounds__(THREADS)
   if (threadIdx.x == 0) store_totals(&p.loss, totals);
 }
 
-static int threads_for(int64_t items) { return (int)clamp64(round_up(items, 32), 32, THREADS); }
+static int whole_warps(int64_t items) { return (int)clamp64(round_up(items, 32), 32, THREADS); }
 
-Status loss_merge_cuda(const Loss *p, const Call *call) {
+extern "C" Status loss_merge_cuda(const Loss *p, const Call *call) {
   return launch<merge>(call, {ceil_div(p->statistics.shape[0], THREADS), THREADS}, *p);
 }
 
-Status loss_totals_cuda(const Loss *p, const Call *call) {
+extern "C" Status loss_totals_cuda(const Loss *p, const Call *call) {
   const int64_t rows = p->target.shape[0], blocks = max64(ceil_div(rows, ROWS_PER_BLOCK), 1);
   if (p->loss.ndim == 1) {
     return launch<losses_per_row>(call, {ceil_div(rows, THREADS), THREADS}, *p);
   }
   TotalsParams params = {*p, NULL, (int)blocks};
   if (blocks > 1) TRY(scratch(call, blocks * sizeof(Totals), (void **)&params.partial));
-  TRY(launch<sum_rows>(call, {blocks, threads_for(rows)}, params));
-  return blocks > 1 ? launch<sum_blocks>(call, {1, threads_for(blocks)}, params) : OK;
+  TRY(launch<sum_losses>(call, {blocks, whole_warps(rows)}, params));
+  return blocks > 1 ? launch<sum_blocks>(call, {1, whole_warps(blocks)}, params) : OK;
 }
+
+}  // namespace loss

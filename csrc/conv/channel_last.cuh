@@ -1,13 +1,15 @@
 // How the channel-last kernels move data. A block is one warp, which takes a strip of 128 channels,
-// four to a lane, and walks a run of tokens in stages of eight. Each tensor that it reads has a
+// four to a lane, and goes over a *token span* in stages of eight. Each tensor that it reads has a
 // ring of stages in shared memory, filled ahead by asynchronous copies. Results overwrite their
 // stage and leave from there, so only the two copy functions know about strides and alignment.
 //
-// A "step" counts tokens from the start of the walk, which is W - 1 before the run.
+// A "step" counts the tokens that the warp reads, from W - 1 before its span.
 #pragma once
 
 #include "conv/taps.cuh"
 #include "cuda/ptx/memory.cuh"
+
+namespace conv {
 
 constexpr int QUAD = 4, STRIP = 32 * QUAD, STAGE = 8;
 constexpr int STAGES_PER_SCAN = 32 / STAGE;
@@ -23,46 +25,48 @@ struct Stage {
 };
 
 struct StripPlan {
-  int64_t walks;
-  unsigned strips, runs_per_row;
-  int run;  // tokens
+  int64_t warps;
+  unsigned strips, spans_per_row;
+  int span_tokens;
 };
 
-// How many runs of each row fill `warps` warps once.
-static inline int64_t runs_to_fill(const Tensor *x, int64_t warps) {
+// How many spans of each row fill `warps` warps once.
+static inline int64_t spans_to_fill(const Tensor *x, int64_t warps) {
   return max64(warps / max64(x->shape[0] * ceil_div(x->shape[2], STRIP), 1), 1);
 }
 
-// Cuts each row into about `runs` runs, or more if they would exceed `most_stages`. A walk takes
-// `halo` more steps than its run has tokens.
-static inline StripPlan plan_strips(const Tensor *x, int halo, int64_t runs, int most_stages) {
-  const int64_t stages = ceil_div(ceil_div(x->shape[1], runs) + halo, STAGE);
-  const int64_t run = clamp64(stages, ceil_div(2 * halo, STAGE), most_stages) * STAGE - halo;
-  const int64_t strips = ceil_div(x->shape[2], STRIP), runs_per_row = ceil_div(x->shape[1], run);
-  return {x->shape[0] * runs_per_row * strips, (unsigned)strips, (unsigned)runs_per_row, (int)run};
+// Cuts each row into about `spans` spans, or more if they would exceed `max_stages`. A warp takes
+// `halo` more steps than its span has tokens.
+static inline StripPlan plan_strips(const Tensor *x, int halo, int64_t spans, int max_stages) {
+  const int64_t stages = ceil_div(ceil_div(x->shape[1], spans) + halo, STAGE);
+  const int64_t tokens = clamp64(stages, ceil_div(2 * halo, STAGE), max_stages) * STAGE - halo;
+  const int64_t strips = ceil_div(x->shape[2], STRIP),
+                spans_per_row = ceil_div(x->shape[1], tokens);
+  return {x->shape[0] * spans_per_row * strips, (unsigned)strips, (unsigned)spans_per_row,
+          (int)tokens};
 }
 
-struct Walk {
+struct TokenSpan {
   int64_t batch, channel;
   int64_t first;   // the token of step 0, which may be negative
-  unsigned part;   // the run's number among all runs
+  unsigned part;   // the span's number among all spans
   int channels;    // at most STRIP
   int begin, end;  // the steps that have a token
-  int run_end;     // the step after the run's last token
+  int own_end;     // the step after the span's last token
 };
 
 template <int W>
-DEVICE Walk open_walk(const Tensor *x, const StripPlan *plan, unsigned warp, int lookahead) {
-  Walk walk;
-  walk.part = warp / plan->strips;
-  walk.channel = (int64_t)(warp % plan->strips) * STRIP;
-  walk.channels = (int)min64(STRIP, x->shape[2] - walk.channel);
-  walk.batch = walk.part / plan->runs_per_row;
-  walk.first = (int64_t)(walk.part % plan->runs_per_row) * plan->run - (W - 1);
-  walk.begin = (int)max64(-walk.first, 0);
-  walk.end = (int)min64(W - 1 + plan->run + lookahead, x->shape[1] - walk.first);
-  walk.run_end = min(W - 1 + plan->run, walk.end);
-  return walk;
+DEVICE TokenSpan open_span(const Tensor *x, const StripPlan *plan, unsigned warp, int lookahead) {
+  TokenSpan span;
+  span.part = warp / plan->strips;
+  span.channel = (int64_t)(warp % plan->strips) * STRIP;
+  span.channels = (int)min64(STRIP, x->shape[2] - span.channel);
+  span.batch = span.part / plan->spans_per_row;
+  span.first = (int64_t)(span.part % plan->spans_per_row) * plan->span_tokens - (W - 1);
+  span.begin = (int)max64(-span.first, 0);
+  span.end = (int)min64(W - 1 + plan->span_tokens + lookahead, x->shape[1] - span.first);
+  span.own_end = min(W - 1 + plan->span_tokens, span.end);
+  return span;
 }
 
 // A bit for each row of the stage whose step lies in [begin, end).
@@ -101,28 +105,29 @@ DEVICE int lane_channel() {
 
 // `delay` moves the tensor's tokens to later steps.
 template <typename T>
-DEVICE Lines<T> open_lines(const Tensor *tensor, bool vectors, const Walk *walk, int delay = 0) {
+DEVICE Lines<T> open_lines(const Tensor *tensor, bool vectors, const TokenSpan *span,
+                           int delay = 0) {
   const int row = vectors ? lane_index() / LANES_PER_ROW<T> : 0;
   const int channel = vectors ? lane_channel<T>() : 0;
   return {(T *)tensor->data +
-              offset_of(tensor, walk->batch, walk->first - delay + row, walk->channel + channel),
+              offset_of(tensor, span->batch, span->first - delay + row, span->channel + channel),
           tensor, vectors};
 }
 
 // Bit i * ROWS_PER_COPY says whether this lane takes part in a stage's i-th copy of vectors.
 template <typename T>
-DEVICE uint32_t lane_rows(const Walk *walk, uint32_t rows) {
-  return lane_channel<T>() < walk->channels ? rows >> lane_index() / LANES_PER_ROW<T> : 0;
+DEVICE uint32_t lane_rows(const TokenSpan *span, uint32_t rows) {
+  return lane_channel<T>() < span->channels ? rows >> lane_index() / LANES_PER_ROW<T> : 0;
 }
 
 // Rows without a token keep whatever they held: no tap reads them.
 template <typename T>
-DEVICE void fetch_stage(const Lines<T> *lines, const Walk *walk, int stage, Stage<T> *to) {
+DEVICE void fetch_stage(const Lines<T> *lines, const TokenSpan *span, int stage, Stage<T> *to) {
   const int64_t stride = lines->tensor->stride[1];
   const T *from = lines->origin + stage * STAGE * stride;
-  const uint32_t rows = rows_between(stage, walk->begin, walk->end);
+  const uint32_t rows = rows_between(stage, span->begin, span->end);
   if (lines->vectors) {
-    const uint32_t own = lane_rows<T>(walk, rows);
+    const uint32_t own = lane_rows<T>(span, rows);
 #pragma unroll
     for (int row = 0; row < STAGE; row += ROWS_PER_COPY<T>, from += ROWS_PER_COPY<T> * stride) {
       if (own >> row & 1) copy_async(shared_address(to->rows[row]) + 16 * lane_index(), from);
@@ -131,10 +136,10 @@ DEVICE void fetch_stage(const Lines<T> *lines, const Walk *walk, int stage, Stag
   }
   // These loads stall the warp, so the next stage is at least brought to L2.
   const int ahead = STAGE + lane_index() % STAGE, channel = lane_index() / STAGE * 32;
-  if (stage * STAGE + ahead < walk->end && channel < walk->channels)
+  if (stage * STAGE + ahead < span->end && channel < span->channels)
     prefetch_l2(from + ahead * stride + channel * lines->tensor->stride[2]);
 #pragma unroll 2
-  for (int c = lane_index(); c < walk->channels; c += 32) {
+  for (int c = lane_index(); c < span->channels; c += 32) {
     const T *source = from + c * lines->tensor->stride[2];
     T column[STAGE];
 #pragma unroll
@@ -147,22 +152,22 @@ DEVICE void fetch_stage(const Lines<T> *lines, const Walk *walk, int stage, Stag
 
 // A slot of the ring holds a stage of each input.
 template <typename T, int INPUTS>
-DEVICE void fetch_slot(const Lines<T> *inputs, const Walk *walk, int stage, Stage<T> *slot) {
+DEVICE void fetch_slot(const Lines<T> *inputs, const TokenSpan *span, int stage, Stage<T> *slot) {
 #pragma unroll
   for (int i = 0; i < INPUTS; i++) {
-    if (stage * STAGE < walk->end) fetch_stage(&inputs[i], walk, stage, slot + i);
+    if (stage * STAGE < span->end) fetch_stage(&inputs[i], span, stage, slot + i);
   }
   copy_async_commit();
 }
 
 template <typename T>
-DEVICE void flush_stage(const Lines<T> *lines, const Walk *walk, int stage, uint32_t rows,
+DEVICE void flush_stage(const Lines<T> *lines, const TokenSpan *span, int stage, uint32_t rows,
                         const Stage<T> *from) {
   const int64_t stride = lines->tensor->stride[1];
   T *to = lines->origin + stage * STAGE * stride;
   __syncwarp();
   if (lines->vectors) {
-    const uint32_t own = lane_rows<T>(walk, rows);
+    const uint32_t own = lane_rows<T>(span, rows);
 #pragma unroll
     for (int row = 0; row < STAGE; row += ROWS_PER_COPY<T>, to += ROWS_PER_COPY<T> * stride) {
       const uint4 vector = load_shared(shared_address(from->rows[row]) + 16 * lane_index());
@@ -170,7 +175,7 @@ DEVICE void flush_stage(const Lines<T> *lines, const Walk *walk, int stage, uint
     }
   } else {
 #pragma unroll 1
-    for (int c = lane_index(); c < walk->channels; c += 32) {
+    for (int c = lane_index(); c < span->channels; c += 32) {
       T *target = to + c * lines->tensor->stride[2];
 #pragma unroll
       for (int row = 0; row < STAGE; row++, target += stride) {
@@ -217,10 +222,11 @@ struct Filter {
 
 // Channels and taps that do not exist repeat ones that do, and are never used.
 template <typename Weight, int TAPS>
-DEVICE void load_taps(const Tensor *tensor, int64_t width, const Walk *walk, float (*out)[QUAD]) {
-  const int first = min(lane_index() * QUAD, walk->channels - 1);
+DEVICE void load_taps(const Tensor *tensor, int64_t width, const TokenSpan *span,
+                      float (*out)[QUAD]) {
+  const int first = min(lane_index() * QUAD, span->channels - 1);
   const Weight *line =
-      (const Weight *)tensor->data + offset_of(tensor, walk->channel + first, width - 1, 0);
+      (const Weight *)tensor->data + offset_of(tensor, span->channel + first, width - 1, 0);
 #pragma unroll
   for (int c = 0; c < QUAD; c++) {
     const Weight *tap = line;
@@ -229,27 +235,27 @@ DEVICE void load_taps(const Tensor *tensor, int64_t width, const Walk *walk, flo
       out[k][c] = to_float(*tap);
       tap -= k + 1 < width ? tensor->stride[1] : 0;
     }
-    line += first + c + 1 < walk->channels ? tensor->stride[0] : 0;
+    line += first + c + 1 < span->channels ? tensor->stride[0] : 0;
   }
 }
 
 // The dtype is tested outside the loads, so that they are all in flight together.
 template <int TAPS>
-DEVICE void load_any_taps(const Tensor *tensor, int64_t width, const Walk *walk,
+DEVICE void load_any_taps(const Tensor *tensor, int64_t width, const TokenSpan *span,
                           float (*out)[QUAD]) {
   if (tensor->dtype == F32)
-    load_taps<float, TAPS>(tensor, width, walk, out);
+    load_taps<float, TAPS>(tensor, width, span, out);
   else if (tensor->dtype == BF16)
-    load_taps<bf16, TAPS>(tensor, width, walk, out);
+    load_taps<bf16, TAPS>(tensor, width, span, out);
   else if (tensor->dtype == F16)
-    load_taps<f16, TAPS>(tensor, width, walk, out);
+    load_taps<f16, TAPS>(tensor, width, span, out);
 }
 
 template <int W>
-DEVICE Filter<W> open_filter(const ConvInputs *in, const Walk *walk) {
+DEVICE Filter<W> open_filter(const ConvInputs *in, const TokenSpan *span) {
   Filter<W> filter = {};
-  load_any_taps<W>(&in->weight, in->weight.shape[1], walk, filter.weights);
-  load_any_taps<1>(&in->bias, 1, walk, &filter.bias);
+  load_any_taps<W>(&in->weight, in->weight.shape[1], span, filter.weights);
+  load_any_taps<1>(&in->bias, 1, span, &filter.bias);
   return filter;
 }
 
@@ -267,3 +273,5 @@ DEVICE void filter_row(Filter<W> *filter, const Stage<T> *x, int row, uint32_t t
     }
   }
 }
+
+}  // namespace conv

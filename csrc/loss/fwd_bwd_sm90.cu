@@ -2,26 +2,25 @@
 // gradient's columns on the way.
 //
 // A cluster of blocks holds one row in registers, VECTORS 16-byte vectors per thread, and works
-// through a run of rows. A thread has the same columns in every row, so it keeps their sums in
+// through neighbouring rows. A thread has the same columns in every row, so it keeps their sums in
 // registers too. Per row:
 //   1. each warp turns its logits into exp(z - m), m being its own maximum;
 //   2. it sends m and its sum to every block of the cluster, and merges what all warps sent;
 //   3. it rescales the exponentials into the gradient, so each logit costs one exponential.
-// Later rows arrive meanwhile in a ring in shared memory, where a thread reads only its own copies.
+// Later rows arrive meanwhile in shared memory. A thread reads only its own copies, so that ring
+// needs no barriers.
 #include "cuda/launch.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "loss/rows.cuh"
 
-constexpr int LENGTH = 8, MAX_THREADS = 512, MAX_RANKS = 8, STAGES = 3;
+namespace loss {
+
+constexpr int LENGTH = 8, STAGES = 3;
 // A warp has VECTORS * STEP neighbouring columns, so a thread's vectors lie STEP apart.
 constexpr int STEP = 32 * LENGTH;
-constexpr int MAX_MESSAGES = MAX_RANKS * MAX_THREADS / 32;
-// Column sums take half of the registers.
-constexpr int VECTORS_WITH_SUMS = 4, VECTORS_ALONE = 8;
-// Shorter rows do not repay the exchange.
-constexpr int MIN_WIDTH = 8192;
+constexpr int MAX_MESSAGES = MAX_RANKS * MAX_RANK_THREADS / 32;
 
 struct ClusterParams {
   Loss loss;
@@ -29,8 +28,8 @@ struct ClusterParams {
   int ranks, clusters;
 };
 
-// Rows take turns with two mailboxes. Nobody can be two rows ahead, having to hear from everyone.
-struct Shared {
+// Rows alternate between two mailboxes. No warp gets two rows ahead, as each waits for all others.
+struct ClusterMemory {
   float4 messages[2][MAX_MESSAGES];  // max, sum, weighted and target of RowStatistics
   uint64_t delivered[2];
   uint4 ring[];  // [warps, STAGES, VECTORS, 32]
@@ -104,8 +103,8 @@ DEVICE float4 exponentiate(const Formula *f, const T *slots, int width, int targ
 
 // Step 2, for the cluster's row number `turn`. `weighted` and `target` only go into the loss, and
 // are merged only by the warp that `records` the statistics.
-DEVICE RowStatistics exchange(const ClusterParams *p, Shared *shared, int turn, float4 message,
-                              bool records) {
+DEVICE RowStatistics exchange(const ClusterParams *p, ClusterMemory *shared, int turn,
+                              float4 message, bool records) {
   const int lane = threadIdx.x % 32, warps = blockDim.x / 32, count = p->ranks * warps;
   const float4 *mailbox = shared->messages[turn & 1];
   const uint32_t delivered = shared_address(&shared->delivered[turn & 1]);
@@ -151,10 +150,7 @@ DEVICE void store_row(T *row, int width, const float *values) {
   for (int i = 0; i < VECTORS; i++) {
     const float *vector = values + i * LENGTH;
     if (i * STEP + LENGTH <= width) {
-#pragma unroll
-      for (int e = 0; e < LENGTH; e += VECTOR_LENGTH<T>) {
-        *(uint4 *)(row + i * STEP + e) = pack_vector<T>(vector + e);
-      }
+      store_vectors<LENGTH>(row + i * STEP, vector);
     } else if (i * STEP < width) {
 #pragma unroll
       for (int e = 0; e < LENGTH - 1; e++) {
@@ -165,12 +161,12 @@ DEVICE void store_row(T *row, int width, const float *values) {
 }
 
 template <typename T, int VECTORS>
-static __global__ void __launch_bounds__(MAX_THREADS, 1)
-    scan_gradient(const __grid_constant__ ClusterParams params) {
+static __global__ void __launch_bounds__(MAX_RANK_THREADS, 1)
+    fwd_bwd_kernel(const __grid_constant__ ClusterParams params) {
   constexpr bool SUMS = VECTORS == VECTORS_WITH_SUMS;
   constexpr int SPAN = VECTORS * STEP;
   const Loss *p = &params.loss;
-  Shared *shared = (Shared *)dynamic_shared();
+  ClusterMemory *shared = (ClusterMemory *)dynamic_shared();
   const int cluster = blockIdx.x / params.ranks, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int first = (cluster_rank() * (blockDim.x / 32) + warp) * SPAN + lane * LENGTH;
   const int width = (int)p->logits.shape[1] - first;
@@ -214,45 +210,31 @@ static __global__ void __launch_bounds__(MAX_THREADS, 1)
 }
 
 template <typename T, int VECTORS>
-static Status run(const Loss *p, const Call *call, bool *served) {
+static Status launch_clusters(const Loss *p, const Call *call, bool *served) {
   const int64_t threads_per_row = ceil_div(p->logits.shape[1], VECTORS * LENGTH);
   ClusterParams params = {*p, {}, 2};
-  while (params.ranks * MAX_THREADS < threads_per_row) params.ranks *= 2;
+  while (params.ranks * MAX_RANK_THREADS < threads_per_row) params.ranks *= 2;
   Grid grid = {0, (int)round_up(ceil_div(threads_per_row, params.ranks), 32), 0, params.ranks};
-  grid.shared_bytes = (int)(sizeof(Shared) + STAGES * VECTORS * grid.threads * sizeof(uint4));
-  TRY((resident_clusters<scan_gradient<T, VECTORS>>(call, grid, &params.clusters)));
+  grid.shared_bytes =
+      (int)(sizeof(ClusterMemory) + STAGES * VECTORS * grid.threads * sizeof(uint4));
+  TRY((resident_clusters<fwd_bwd_kernel<T, VECTORS>>(call, grid, &params.clusters)));
   *served = params.clusters > 0;  // a share of a GPU may have too few multiprocessors for one
   if (!*served) return OK;
   params.clusters = (int)min64(params.clusters, p->logits.shape[0]);
   grid.blocks = params.clusters * params.ranks;
-  if (VECTORS != VECTORS_WITH_SUMS) return launch<scan_gradient<T, VECTORS>>(call, grid, params);
+  if (VECTORS != VECTORS_WITH_SUMS) return launch<fwd_bwd_kernel<T, VECTORS>>(call, grid, params);
 
   const int64_t shape[] = {params.clusters, p->logits.shape[1]};
   TRY(scratch_tensor(call, F32, 2, shape, &params.partial_sums));
-  TRY((launch<scan_gradient<T, VECTORS>>(call, grid, params)));
+  TRY((launch<fwd_bwd_kernel<T, VECTORS>>(call, grid, params)));
   const ScaleRows sum = {p->column_sums, params.partial_sums};
   return loss_sum_rows_cuda(&sum, call);
 }
 
-static bool fits(const Loss *p, int vectors) {
-  return p->logits.shape[1] <= MAX_RANKS * MAX_THREADS * vectors * LENGTH;
+Status fwd_bwd_sm90(const Loss *p, const Call *call, bool sums, bool *served) {
+  return WITH_HALF_TYPE(p->logits.dtype,
+                        WITH_CONSTANT(VECTORS, sums, VECTORS_WITH_SUMS, VECTORS_ALONE,
+                                      launch_clusters<T, VECTORS>(p, call, served)));
 }
 
-static bool suits_clusters(const Loss *p) {
-  const Formula *f = &p->formula;
-  const bool plain =
-      f->cap == 0 && f->l2warp == 0 && !(f->smoothing != 0 && given(&p->class_weight));
-  return plain && p->logits.dtype != F32 && lines_aligned(&p->logits, 1) &&
-         p->logits.shape[0] > 0 && p->logits.shape[1] >= MIN_WIDTH && fits(p, VECTORS_ALONE);
-}
-
-Status loss_scan_gradient_sm90(const Loss *p, const Call *call, bool *served) {
-  if (!suits_clusters(p)) return OK;
-  const Dtype dtype = p->logits.dtype;
-  if (given(&p->column_sums) && fits(p, VECTORS_WITH_SUMS)) {
-    return WITH_HALF_TYPE(dtype, run<T, VECTORS_WITH_SUMS>(p, call, served));
-  }
-  TRY(WITH_HALF_TYPE(dtype, run<T, VECTORS_ALONE>(p, call, served)));
-  const ScaleRows sum = {p->column_sums, p->logits};
-  return *served && given(&p->column_sums) ? loss_sum_rows_cuda(&sum, call) : OK;
-}
+}  // namespace loss

@@ -4,11 +4,12 @@
 // no plan to follow: a table gives the number of every block, so dense operands are requested at
 // once and a packed one after a single load.
 #include "blocksparse/small.cuh"
-#include "cuda/launch.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/swizzle.cuh"
 #include "cuda/vector.cuh"
+
+namespace blocksparse {
 
 constexpr int THREADS = CELL * CELL, WARPS = THREADS / 32, CELL_BYTES = CELL * CELL * 2;
 
@@ -21,15 +22,15 @@ DEVICE void copy_cell(uint32_t to, const uint16_t *from, int64_t pitch, int line
 
 DEVICE void copy_dense(uint32_t to, const Matrix &x, int z, int head, int e, int k, int depth) {
   const uint16_t *from = x.data + z * x.batch_stride + head * x.head_stride +
-                         (x.across ? k * x.pitch + e : e * x.pitch + k);
+                         (x.mn_major ? k * x.pitch + e : e * x.pitch + k);
   const int extent = x.extent - e;
-  copy_cell(to, from, x.pitch, x.across ? depth - k : extent, x.across ? extent : depth - k);
+  copy_cell(to, from, x.pitch, x.mn_major ? depth - k : extent, x.mn_major ? extent : depth - k);
 }
 
 // A cell in the order of mma's A fragment.
-DEVICE void load_cell(uint32_t *out, uint32_t cell, bool across) {
+DEVICE void load_cell(uint32_t *out, uint32_t cell, bool mn_major) {
   const int lane = threadIdx.x % 32;
-  if (across) {
+  if (mn_major) {
     load_matrices<true>(out, cell + swizzled<32>(lane / 16 * 8 + lane % 8, lane / 8 % 2));
   } else {
     load_matrices<false>(out, cell + swizzled<32>(lane % 16, lane / 16));
@@ -56,12 +57,12 @@ DEVICE float sum_warps(const float *sums, int element) {
 template <typename T>
 static __global__ void __launch_bounds__(THREADS)
     small_product(const __grid_constant__ SmallParams p) {
-  const uint32_t line = blockIdx.x / p.column_cells, plane = line / p.row_cells;
+  const uint32_t cell_row = blockIdx.x / p.column_cells, plane = cell_row / p.row_cells;
   const int z = plane / p.heads, head = plane % p.heads, warp = threadIdx.x / 32;
-  const int m = line % p.row_cells * CELL, n = blockIdx.x % p.column_cells * CELL;
+  const int m = cell_row % p.row_cells * CELL, n = blockIdx.x % p.column_cells * CELL;
   // For dsd, lane k finds the k-th cell of a. For sdd, every lane finds the result's.
   const int column = p.sampled ? n : min((int)threadIdx.x % 32 * CELL, p.depth - CELL);
-  const bool flip = !p.sampled && p.a.across;
+  const bool flip = !p.sampled && p.a.mn_major;
   const int cell = find_cell(p, head, flip ? column : m, flip ? m : column);
 
   const uint32_t shared = shared_address(dynamic_shared());
@@ -85,8 +86,8 @@ static __global__ void __launch_bounds__(THREADS)
 #pragma unroll 1
   for (int k = warp; k * CELL < p.depth; k += WARPS) {
     uint32_t a[4], b[4];
-    load_cell(a, shared + k * 2 * CELL_BYTES, p.a.across);
-    load_cell(b, shared + (k * 2 + 1) * CELL_BYTES, p.b.across);
+    load_cell(a, shared + k * 2 * CELL_BYTES, p.a.mn_major);
+    load_cell(b, shared + (k * 2 + 1) * CELL_BYTES, p.b.mn_major);
     mma<T>(sums, a, b[0], b[2]);
     mma<T>(sums + 4, a, b[1], b[3]);
   }
@@ -101,9 +102,11 @@ static __global__ void __launch_bounds__(THREADS)
       from_float<T>(total).bits;
 }
 
-Status product_small(const Product *product, const Call *call) {
+Status product_small_sm80(const Product *product, const Call *call) {
   const SmallParams p = small_params(product);
   const Grid grid = {product->c.shape[0] * p.heads * p.row_cells * p.column_cells, THREADS,
                      (int)max64(ceil_div(p.depth, CELL), WARPS) * 2 * CELL_BYTES};
   return WITH_HALF_TYPE(product->c.dtype, launch<small_product<T>>(call, grid, p));
 }
+
+}  // namespace blocksparse

@@ -1,10 +1,12 @@
-// Forward and backward for time-contiguous tensors and widths up to 8.
+// Forward and backward for channel-first (time-contiguous) tensors and widths up to 8.
 // A warp takes a segment of one channel's row. In each pass a lane holds eight consecutive tokens
 // and gets the W - 1 before them (for dx, after them) from its neighbour. The two outer lanes only
 // supply their neighbours, so passes are independent and their loads are issued together.
 // Lanes are laid on the 16-byte grid of the output row, so any T keeps vector accesses.
-#include "conv/general.cuh"
+#include "conv/kernels.cuh"
 #include "cuda/reduce.cuh"
+
+namespace conv {
 
 constexpr int OCTET = 8, PASS = 30 * OCTET, WARPS = 4;
 
@@ -48,11 +50,6 @@ DEVICE T *segment_origin(const Tensor *tensor, const Segment *s) {
   return (T *)tensor->data + offset_of(tensor, s->batch, s->first, s->channel);
 }
 
-// The shuffle tells the compiler that the whole warp agrees.
-DEVICE unsigned warp_index() {
-  return blockIdx.x * WARPS + __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-}
-
 DEVICE int octet_start(int pass) { return pass * PASS + lane_index() * OCTET; }
 DEVICE bool is_inner_lane() { return lane_index() >= 1 && lane_index() <= 30; }
 
@@ -79,23 +76,11 @@ DEVICE void store_octet(const Tensor *tensor, const Segment *s, int pass, const 
   const int t = octet_start(pass);
   T *to = segment_origin<T>(tensor, s) + t;
   if (!is_inner_lane() || t >= s->end) return;
-  if (t >= s->begin && t + OCTET <= s->end) {
-#pragma unroll
-    for (int i = 0; i < OCTET; i += VECTOR_LENGTH<T>)
-      *(uint4 *)(to + i) = pack_vector<T>(values + i);
-    return;
-  }
+  if (t >= s->begin && t + OCTET <= s->end) return store_vectors<OCTET>(to, values);
 #pragma unroll
   for (int i = 0; i < OCTET; i++) {
     if (t + i >= s->begin && t + i < s->end) to[i] = from_float<T>(values[i]);
   }
-}
-
-template <typename T>
-DEVICE void unpack_octet(const Octet<T> *octet, float *out) {
-#pragma unroll
-  for (int i = 0; i < OCTET; i += VECTOR_LENGTH<T>)
-    unpack_vector<T>(octet->vectors[i / VECTOR_LENGTH<T>], out + i);
 }
 
 template <int W>
@@ -118,7 +103,7 @@ DEVICE RowFilter<W> open_row_filter(const ConvInputs *in, const Segment *s) {
 // x receives the W - 1 tokens before the octet, then the octet.
 template <typename T, int W>
 DEVICE void filter_octet(const RowFilter<W> *filter, const Octet<T> *octet, float *x, float *pre) {
-  unpack_octet(octet, x + W - 1);
+  load_vectors<OCTET>((const T *)octet, x + W - 1);
 #pragma unroll
   for (int i = 0; i < W - 1; i++) x[i] = __shfl_up_sync(ALL_LANES, x[OCTET + i], 1);
 #pragma unroll
@@ -136,9 +121,9 @@ constexpr int FORWARD_GROUP = 4, BACKWARD_GROUP = 2;
 
 template <typename T, int W>
 static __global__ void __launch_bounds__(32 * WARPS)
-    conv_fwd_rows(const __grid_constant__ RowParams<ConvForward> params) {
+    channel_first_fwd_kernel(const __grid_constant__ RowParams<ConvForward> params) {
   const ConvForward *p = &params.conv;
-  const unsigned warp = warp_index();
+  const unsigned warp = blockIdx.x * WARPS + uniform_warp_index();
   if (warp >= params.warps) return;
   const Segment s = open_segment<T>(&params, &p->y, warp);
   const RowFilter<W> filter = open_row_filter<W>(&p->in, &s);
@@ -164,7 +149,7 @@ DEVICE void backward_octet(const RowFilter<W> *filter, const Octet<T> *input, co
                            bool activate, float *sums, float *dx) {
   float x[W - 1 + OCTET], pre[OCTET], g[OCTET + W - 1];
   filter_octet(filter, input, x, pre);
-  unpack_octet(dy, g);
+  load_vectors<OCTET>((const T *)dy, g);
 #pragma unroll
   for (int i = 0; i < OCTET; i++) g[i] = activate ? g[i] * silu_slope(pre[i]) : g[i];
 #pragma unroll
@@ -183,9 +168,9 @@ DEVICE void backward_octet(const RowFilter<W> *filter, const Octet<T> *input, co
 
 template <typename T, int W>
 static __global__ void __launch_bounds__(32 * WARPS)
-    conv_bwd_rows(const __grid_constant__ RowParams<ConvBackward> params) {
+    channel_first_bwd_kernel(const __grid_constant__ RowParams<ConvBackward> params) {
   const ConvBackward *p = &params.conv;
-  const unsigned warp = warp_index();
+  const unsigned warp = blockIdx.x * WARPS + uniform_warp_index();
   if (warp >= params.warps) return;
   const Segment s = open_segment<T>(&params, given(&p->dx) ? &p->dx : &p->in.x, warp);
   const RowFilter<W> filter = open_row_filter<W>(&p->in, &s);
@@ -216,12 +201,12 @@ static __global__ void __launch_bounds__(32 * WARPS)
   }
 }
 
-// Cuts rows into equal segments of at most `most_passes`, a multiple of `group`.
+// Cuts rows into equal segments of at most `max_passes`, a multiple of `group`.
 template <typename Conv>
-static Status plan_rows(RowParams<Conv> *params, int group, int most_passes) {
+static Status plan_rows(RowParams<Conv> *params, int group, int max_passes) {
   const int64_t *shape = params->conv.in.x.shape;
   const int64_t passes = ceil_div(shape[1] + OCTET - 1, PASS);
-  const int64_t each = round_up(ceil_div(passes, ceil_div(passes, most_passes)), group);
+  const int64_t each = round_up(ceil_div(passes, ceil_div(passes, max_passes)), group);
   const int64_t segments = ceil_div(passes, each), warps = shape[0] * shape[2] * segments;
   REQUIRE(warps <= INT32_MAX, "x is too large: it needs %lld warps", (long long)warps);
   params->passes = (int)each, params->segments = (unsigned)segments,
@@ -229,23 +214,21 @@ static Status plan_rows(RowParams<Conv> *params, int group, int most_passes) {
   return OK;
 }
 
-Status conv_fwd_rows_sm80(const ConvForward *p, const Call *call) {
+Status channel_first_fwd(const ConvForward *p, const Call *call) {
   RowParams<ConvForward> params = {*p};
   TRY(plan_rows(&params, FORWARD_GROUP, FORWARD_GROUP));
   const Grid grid = {ceil_div(params.warps, WARPS), 32 * WARPS};
-  return WITH_FLOAT_TYPE(p->in.x.dtype, p->in.weight.shape[1] <= 4
-                                            ? launch<conv_fwd_rows<T, 4>>(call, grid, params)
-                                            : launch<conv_fwd_rows<T, 8>>(call, grid, params));
+  return WITH_FILTER(p->in, launch<channel_first_fwd_kernel<T, W>>(call, grid, params));
 }
 
-Status conv_bwd_rows_sm80(const ConvBackward *p, const Call *call) {
+Status channel_first_bwd(const ConvBackward *p, const Call *call) {
   RowParams<ConvBackward> params = {*p};
   TRY(plan_rows(&params, BACKWARD_GROUP, 10));
   const int64_t parts = p->in.x.shape[0] * params.segments;
-  TRY(conv_partials_sm80(p, call, parts, &params.partials));
+  TRY(take_partials(p, call, parts, &params.partials));
   const Grid grid = {ceil_div(params.warps, WARPS), 32 * WARPS};
-  TRY(WITH_FLOAT_TYPE(p->in.x.dtype, p->in.weight.shape[1] <= 4
-                                         ? launch<conv_bwd_rows<T, 4>>(call, grid, params)
-                                         : launch<conv_bwd_rows<T, 8>>(call, grid, params)));
-  return conv_bwd_sum_sm80(p, call, parts, params.partials);
+  TRY(WITH_FILTER(p->in, launch<channel_first_bwd_kernel<T, W>>(call, grid, params)));
+  return weight_bwd(p, call, parts, params.partials);
 }
+
+}  // namespace conv

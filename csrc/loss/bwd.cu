@@ -1,7 +1,9 @@
-// Writes the gradient of the logits from their rows' statistics, at the speed of a copy. A row, cut
+// Backward: writes the gradient of the logits from their rows' statistics, in one pass. A row, cut
 // as in rows.cuh, is shared by blocks that each take BATCHES batches of it.
 #include "cuda/launch.cuh"
 #include "loss/rows.cuh"
+
+namespace loss {
 
 constexpr int MAX_THREADS = 256, BATCHES = 2;
 
@@ -48,7 +50,7 @@ DEVICE void write_gradient(const Loss *p, int64_t row, const RowGradient *g, int
   T *dlogits = row_of<T>(&p->dlogits, row);
   const Cut cut = cut_row<T>(&p->dlogits, row);
   const int64_t step = p->logits.stride[1];
-  const bool aligned = step == 1 && (uintptr_t)(logits + cut.head) % 16 == 0;
+  const bool aligned = step == 1 && (uintptr_t)(logits + cut.prefix) % 16 == 0;
   const int threads = blockDim.x, batch = LOADS * threads;
 
   for (int first = part * batch + threadIdx.x; first < cut.vectors; first += parts * batch) {
@@ -57,22 +59,22 @@ DEVICE void write_gradient(const Loss *p, int64_t row, const RowGradient *g, int
     for (int i = 0, at = first; i < LOADS; i++, at += threads) {
       if (at >= cut.vectors || g->ignored) continue;
       if (aligned) {
-        loaded[i] = ((const uint4 *)(logits + cut.head))[at];
+        loaded[i] = ((const uint4 *)(logits + cut.prefix))[at];
       } else {
-        loaded[i] = gather_vector(logits + (cut.head + at * LENGTH) * step, step);
+        loaded[i] = gather_vector(logits + (cut.prefix + at * LENGTH) * step, step);
       }
     }
 #pragma unroll
     for (int i = 0, at = first; i < LOADS; i++, at += threads) {
       if (at >= cut.vectors) break;
-      const int column = cut.head + at * LENGTH;
+      const int column = cut.prefix + at * LENGTH;
       float z[LENGTH], d[LENGTH] = {};
       if (!g->ignored) {
         unpack_vector<T>(loaded[i], z);
         differentiate<LENGTH>(p, g, z, column, d);
       }
       add_at<LENGTH>(d, column, g->top, g->pull);
-      ((uint4 *)(dlogits + cut.head))[at] = pack_vector<T>(d);
+      ((uint4 *)(dlogits + cut.prefix))[at] = pack_vector<T>(d);
     }
   }
   for (int edge = part * threads + threadIdx.x; edge < cut.edges; edge += parts * threads) {
@@ -86,15 +88,17 @@ DEVICE void write_gradient(const Loss *p, int64_t row, const RowGradient *g, int
 
 template <typename T>
 static __global__ void __launch_bounds__(MAX_THREADS, 4)
-    gradient(const __grid_constant__ GradientParams p) {
+    bwd_kernel(const __grid_constant__ GradientParams p) {
   const int64_t row = blockIdx.x / p.parts;
   const RowGradient g = row_gradient(&p.loss, row);
   write_gradient<T>(&p.loss, row, &g, blockIdx.x % p.parts, p.parts);
 }
 
-Status loss_gradient_cuda(const Loss *p, const Call *call) {
+extern "C" Status loss_gradient_cuda(const Loss *p, const Call *call) {
   const int threads = threads_for(p, LOADS, MAX_THREADS);
   const GradientParams params = {*p, (int)ceil_div(vectors_per_row(p), threads * LOADS * BATCHES)};
   const Grid grid = {p->logits.shape[0] * params.parts, threads};
-  return WITH_FLOAT_TYPE(p->logits.dtype, launch<gradient<T>>(call, grid, params));
+  return WITH_FLOAT_TYPE(p->logits.dtype, launch<bwd_kernel<T>>(call, grid, params));
 }
+
+}  // namespace loss

@@ -1,0 +1,31 @@
+// The convolution on CUDA: chooses the kernel by the filter's width and the tensors' strides.
+#include "conv/kernels.cuh"
+
+using namespace conv;
+
+static bool is_time_contiguous(const Tensor *t) { return !given(t) || t->stride[1] == 1; }
+
+// The channel-first kernels take whole rows without states.
+static bool suits_channel_first(const ConvInputs *in, const Tensor *output) {
+  return is_time_contiguous(&in->x) && is_time_contiguous(output) && !given(&in->initial_state) &&
+         !given(&in->cu_seqlens) && !given(&in->seq_idx);
+}
+
+Status conv_fwd_cuda(const ConvForward *p, const Call *call) {
+  const bool mixed = given(&p->residual) && p->residual.dtype != p->in.x.dtype;
+  if (p->in.weight.shape[1] > MAX_FAST_WIDTH || mixed) return any_width_fwd(p, call);
+  if (suits_channel_first(&p->in, &p->y) && !given(&p->residual) && !given(&p->final_state))
+    return channel_first_fwd(p, call);
+  return channel_last_fwd(p, call);
+}
+
+Status conv_final_state_cuda(const ConvForward *p, const Call *call) {
+  return any_width_fwd(p, call);
+}
+
+Status conv_bwd_cuda(const ConvBackward *p, const Call *call) {
+  if (p->in.weight.shape[1] > MAX_FAST_WIDTH) return any_width_bwd(p, call);
+  if (suits_channel_first(&p->in, &p->dx) && !given(&p->dresidual) && !given(&p->dfinal))
+    return channel_first_bwd(p, call);
+  return channel_last_bwd(p, call);
+}
