@@ -11,20 +11,25 @@ DEFINES = [
     *["-DTHINOPS_CUDA", "-DTHINOPS_SM90", "-DTHINOPS_EMULATOR"],
     *['-DTHINOPS_ARCHITECTURES="emulated"', '-DTHINOPS_TOOLKIT="none"'],
 ]
+LIBRARIES = ["-lstdc++", "-lubsan"]
 
 
-def build():
-    cxx = [
+def compiler():
+    return [
         *toolchain.from_environment("CXX", "g++"),
         *["-x", "c++", "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-exceptions"],
         *["-fno-strict-aliasing", "-fsanitize=alignment", "-fno-sanitize-recover"],
         *["-Itests/emulator", "-Icsrc", *DEFINES],
     ]
+
+
+def build():
+    cxx = compiler()
     commands = dict.fromkeys(extension.sources("csrc/**/*.c"), toolchain.c_command(DEFINES))
     commands |= dict.fromkeys(extension.sources("csrc/**/*.cu"), cxx)
     fast = [*cxx, "-O3", "-fno-sanitize=alignment"]
     commands |= dict.fromkeys(extension.sources("tests/emulator/*.cpp"), fast)
-    extension.build_module(commands, ["-lstdc++", "-lubsan"], FOLDER, MODULE)
+    extension.build_module(commands, LIBRARIES, FOLDER, MODULE)
 
 
 def load(rebuild=True):
