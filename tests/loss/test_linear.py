@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import thinops
 from tests.accuracy import STRIDINGS, assert_accurate, compare, restride
 from tests.loss.common import OPTIONS, budget_for, compare_linear, head, option_sets, trainable
+from thinops._extension import C
 from thinops.reference import loss as reference
 
 
@@ -30,6 +31,19 @@ def test_options(device, dtype, budget, name):
 def test_vocabulary_sizes(device, dtype, classes):
     inputs = head((3,), classes, 8, dtype, device)
     compare_linear(inputs, {"reduction": "sum"}, memory_budget=budget_for(2, inputs[2]))
+
+
+@pytest.mark.parametrize("path", ["sm90"], indirect=True)
+@pytest.mark.parametrize("multiprocessors", [1, 2])
+def test_a_device_without_room_for_a_cluster(device, launches, multiprocessors):
+    """Only the emulator's device has no room, when it is cut to one multiprocessor."""
+    C.limit_multiprocessors(multiprocessors)
+    try:
+        inputs = head((3,), 8192, 8, torch.bfloat16, device)
+        compare_linear(inputs, {"reduction": "sum"}, memory_budget=budget_for(2, inputs[2]))
+    finally:
+        C.limit_multiprocessors(0)
+    assert ("fwd_bwd_sm90.cu" in launches()) == (multiprocessors > 1 or device.type == "cuda")
 
 
 @pytest.mark.parametrize("name", [*OPTIONS, "all_on_hopper"])

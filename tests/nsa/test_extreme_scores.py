@@ -25,6 +25,20 @@ def small_integers(like):
 
 
 @KERNELS
+@pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
+def test_the_shapes_reach_their_kernels(path, device, launches, rows, group, block_size):
+    q, k, v = qkv(device, BF16, 170, rows=rows, group=group, k=16)
+    function = partial(nsa.select, block_indices=same_indices(q, k, [0, 1]), block_size=block_size)
+    with_gradients(function, q, k, v)
+    names, hopper = launches(), path == "sm90"
+    assert ("decode_kernel" in names) == (rows == 2)
+    assert ("select_dense_kernel" in names) == (hopper and rows == 33)
+    assert ("select_qk_kernel" in names) == (rows == 9 or (rows == 33 and not hopper))
+    assert ("select_dkdv_sm90_kernel" in names) == (hopper and group % 8 == 0)
+    assert f"select_{path}.cu" in names and "select_pv_kernel" in names
+
+
+@KERNELS
 @pytest.mark.parametrize("lead", [100, 1e4])
 def test_a_dominant_key_gives_its_value(device, dtype, rows, group, block_size, lead):
     q, k, v = qkv(device, dtype, 170, rows=rows, group=group, k=16)
@@ -69,6 +83,17 @@ def test_huge_tied_scores_share_the_weight(device, rows, group, block_size, dtyp
     shared = incoming.float().sum((1, 2)) / 64
     torch.testing.assert_close(dv[0, :64, 0], shared.to(dv).expand(64, -1))
     assert dq.isfinite().all()
+
+
+def test_a_huge_score_in_a_block_that_is_not_chosen(device):
+    """Hopper's dense forward computes it, before the odd rows have seen any key."""
+    q, k, v = qkv(device, BF16, 160, rows=32, group=4, k=16)
+    q[..., 0], k[..., 0], k[:, 5, :, 0] = 2.0**60, 0, 2.0**60
+    indices = (torch.arange(32, device=device) % 2).view(1, 32, 1, 1)
+    o = nsa.select(q, k, v, indices)
+    assert torch.equal(o[:, ::2], v[:, 5:6].expand(1, 16, 4, 16))
+    q[..., 0] = 0
+    torch.testing.assert_close(o[:, 1::2], nsa.select(q, k, v, indices)[:, 1::2], rtol=0, atol=0.01)
 
 
 def test_one_huge_token_gives_itself(device):

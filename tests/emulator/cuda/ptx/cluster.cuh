@@ -14,6 +14,6 @@ DEVICE void send_to_cluster(uint32_t remote_address, float4 v, uint32_t remote_b
 }
 
 template <auto kernel>
-static Status resident_clusters(const Call *, Grid, int *count) {
-  return *count = 2, OK;
+static Status resident_clusters(const Call *call, Grid, int *count) {
+  return *count = call->multiprocessors > 1 ? 2 : 0, OK;
 }
