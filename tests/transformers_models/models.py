@@ -46,6 +46,7 @@ OPTIONS = {
         "moe_layers": [],
         "intermediate_size_mlp": 48,
     },
+    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2, **WINDOWS},  # has sinks
     "mixtral": {"num_local_experts": 3, "output_router_logits": True, "router_aux_loss_coef": 0.5},
 }
 

@@ -1,5 +1,7 @@
 """Where position_ids start a new document, with every kind of mask and cache."""
 
+import importlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,11 +10,13 @@ import transformers
 from tests.transformers_models.models import (
     alone,
     assert_same,
+    build,
     counting,
     pair,
     random_tokens,
     refused,
 )
+from thinops.compat import patch_transformers
 
 JUMP = [*range(12), *range(100, 112)]
 
@@ -85,6 +89,50 @@ def test_documents_in_models_that_chunk_edit_their_mask_or_learn_positions(kind,
     positions = counting(*lengths).view(2, -1)
     logits = patched(tokens, position_ids=positions, use_cache=use_cache).logits
     assert_same(logits, alone(plain, tokens, lengths))
+
+
+def test_a_forward_that_makes_the_positions_itself():
+    class Model(transformers.LlamaForCausalLM):
+        def forward(self, tokens, lengths):
+            return super().forward(tokens, position_ids=counting(*lengths))
+
+    plain, tokens = build("llama"), random_tokens("cpu", 1)
+    model = patch_transformers(Model(plain.config))
+    model.load_state_dict(plain.state_dict())
+    assert_same(model(tokens, [9, 10]).logits, alone(plain, tokens, [9, 10]))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "causal",
+        "sliding_window_causal",
+        "chunked_causal",
+        "bidirectional",
+        "bidirectional_sliding_window",
+    ],
+)
+@pytest.mark.parametrize("how", ["plain", "padded", "packed", "spans", "packed spans"])
+def test_descriptions_equal_transformers_masks(rule, how, seed):
+    importlib.import_module("thinops.compat._transformers._attention")
+    torch.manual_seed(seed)
+    create = getattr(transformers.masking_utils, f"create_{rule}_mask")
+    config = transformers.LlamaConfig(sliding_window=3 * seed + 1)
+    config.attention_chunk_size = seed + 2
+    padding = torch.rand(2, 12) < 0.7 if how == "padded" else None
+    options = {}
+    if "packed" in how:
+        options["position_ids"] = counting(seed + 2, 10 - seed)
+    if "spans" in how and rule in ("causal", "sliding_window_causal"):
+        options["block_sequence_ids"] = torch.randint(-1, 2, (2, 12))
+    if "bidirectional" not in rule:
+        options["past_key_values"] = None
+    masks = []
+    for config._attn_implementation in ("thinops", "eager"):
+        masks.append(create(config, torch.zeros(2, 12, 1), padding, **options))
+    ours, theirs = masks
+    assert torch.equal(ours + 0, torch.zeros(2, 1, 12, 12) if theirs is None else theirs)
 
 
 def test_documents_through_a_convolution():

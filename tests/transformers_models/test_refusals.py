@@ -20,20 +20,21 @@ def test_without_transformers(monkeypatch):
         patch_transformers(torch.nn.Linear(2, 2))
 
 
-@pytest.mark.parametrize(
-    ("kind", "options", "reason"),
-    [
-        ("gpt_oss", {"num_local_experts": 4}, "attention sinks"),
-        ("bloom", {}, "attention interface"),
-    ],
-)
-def test_unusual_attention_still_gets_the_loss(kind, options, reason):
-    model, tokens = build(kind, **options), random_tokens("cpu")
+def test_attention_of_its_own_still_gets_the_loss():
+    model, tokens = build("bloom"), random_tokens("cpu")
     expected = step(model, tokens)
-    with refused(reason):
+    with refused("attention interface"):
         patch_transformers(model)
     assert model(tokens, labels=tokens).logits is not None
     assert_same(step(patch_transformers(model, attention=False), tokens), expected)
+
+
+def test_argument_that_the_models_own_attention_would_read(monkeypatch):
+    patched, _ = pair("llama")
+    source = sys.modules[type(patched).__module__]
+    monkeypatch.setattr(source, "eager_attention_forward", lambda *_, head_mask: None)
+    with refused("the argument head_mask"):
+        patched(random_tokens("cpu"), head_mask=torch.ones(4))
 
 
 OFFSETS = {"cu_seq_lens_q": torch.tensor([0, 19]), "cu_seq_lens_k": torch.tensor([0, 19])}
@@ -42,7 +43,7 @@ OFFSETS = {"cu_seq_lens_q": torch.tensor([0, 19]), "cu_seq_lens_k": torch.tensor
 @pytest.mark.parametrize(
     ("inputs", "reason"),
     [
-        ({"s_aux": torch.zeros(4)}, "attention sinks"),
+        ({"block_indices": torch.zeros(1, 19, 2)}, "the argument block_indices"),
         ({"output_attentions": True}, "output_attentions"),
         ({"attention_mask": torch.arange(19)[None] > 2, **OFFSETS}, "with padding"),
         ({"attention_mask": torch.zeros(1, 1, 19, 19), **OFFSETS}, "4-D mask"),

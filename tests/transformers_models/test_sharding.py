@@ -47,6 +47,24 @@ def test_head_in_any_group(shard, group, reshard):
         assert_same({"loss": output.loss, **gradients}, step(plain, tokens))
 
 
+def test_head_in_accelerates_group_with_mixed_precision(shard):
+    patched, plain = pair("gemma2", tie_word_embeddings=False)
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16, torch.bfloat16)
+    shard(
+        [patched.model.norm, patched.lm_head],
+        patched,
+        mp_policy=policy,
+        reshard_after_forward=False,
+    )
+    tokens = random_tokens("cpu")
+    with Operations() as seen:
+        patched(tokens, labels=tokens).loss.backward()
+    ours = patched.lm_head.weight.grad.full_tensor()
+    assert "thinops::linear_cross_entropy" in seen.names
+    theirs = step(plain, tokens)["lm_head.weight"]
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
 @pytest.mark.parametrize("whole", [False, True])
 def test_documents_are_found_once_although_inputs_are_cast(shard, whole):
     patched, _ = pair("llama", num_hidden_layers=3)

@@ -22,7 +22,7 @@ from tests.transformers_models.models import (
     with_gradients,
 )
 
-each_family = pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2"])
+each_family = pytest.mark.parametrize("kind", ["llama", "gpt_oss", "gemma2"])
 
 
 @pytest.mark.parametrize("kind", OPTIONS)
@@ -32,7 +32,7 @@ def test_loss_and_gradients(device, kind):
     assert_same(step(patched, tokens), step(plain, tokens))
 
 
-@each_family
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2"])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bfloat16(device, kind, autocast):
     patched, plain = pair(kind, device, initializer_range=0.05)
@@ -153,7 +153,7 @@ def test_gradient_checkpointing(reentrant):
 
 @pytest.mark.slow
 def test_compiles():
-    patched, plain = pair("gemma2")
+    patched, plain = pair("mistral", num_hidden_layers=1)
     inputs = packed_inputs("positions", random_tokens("cpu"))
     torch.compiler.reset()
     patched.compile(backend="aot_eager")

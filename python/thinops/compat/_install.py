@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from types import ModuleType
 
 from thinops.compat._imports import ImportHook, is_stand_in, loaded_modules, stand_in, warn_broken
+from thinops.compat._transformers._hooks import registration
 
 Table = dict[str, dict[str, object]]  # {module: {attribute: object}}
 
@@ -100,7 +101,7 @@ def install(*, real: Iterable[str] = ()) -> None:
 
     An installed library keeps every name that thinops does not serve. The top-level packages in
     `real` are left alone. Call this before the code that imports the names; a second call replaces
-    the first.
+    the first. It also lets transformers load a model with `attn_implementation="thinops"`.
     """
     packages = served_names()
     real = {real} if isinstance(real, str) else set(real)
@@ -112,10 +113,12 @@ def install(*, real: Iterable[str] = ()) -> None:
     _installed.extend(_ServedPackage(*item) for item in packages.items() if item[0] not in real)
     for package in _installed:
         package.hook.attach()
+    registration.attach()
 
 
 def uninstall() -> None:
     """Undoes `install`. Names that other code has already imported stay bound to thinops."""
+    registration.detach()
     while _installed:
         _installed.pop().restore()
 

@@ -14,11 +14,11 @@ from transformers import (
     PreTrainedModel,
 )
 
+from thinops.compat._transformers._call import NAME, PACKING, packing_in
 from thinops.compat._transformers._errors import refuse
 from thinops.compat._transformers._masks import Mask, can_wait, describe_mask
+from thinops.compat._transformers._paged import is_paged, read_pages
 from thinops.ops.attention import attention
-
-NAME = "thinops"
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -31,10 +31,12 @@ def _reads(source: str, argument: str) -> bool:
 def _check_extras(module: nn.Module, extras: dict[str, Any]) -> None:
     if extras.get("output_attentions"):
         refuse("output_attentions")
-    if extras.get("s_aux") is not None or extras.get("sinks") is not None:
-        refuse("attention sinks")
     for name, value in extras.items():
-        if isinstance(value, Tensor) and _reads(type(module).__module__, name):
+        if (
+            isinstance(value, Tensor)
+            and name not in PACKING
+            and _reads(type(module).__module__, name)
+        ):
             refuse(f"the argument {name}")
 
 
@@ -44,30 +46,40 @@ def _both(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     return bias.where(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
 
 
+def _attention(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, **options: Any) -> Tensor:
+    """`sinks` is [heads], or [B, TQ, heads] where each token has its own."""
+    if sinks is None:
+        return attention(q, k, v, **options)
+    o, lse = attention(q, k, v, return_lse=True, **options)
+    return (o * (lse - sinks).sigmoid()[..., None]).to(o.dtype)
+
+
 def _attend_packed(mask: Mask, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     assert mask.offsets is not None
     rows = [x.flatten(0, 1)[None] for x in (q, k, v)]
+    if options["sinks"] is not None and options["sinks"].ndim > 1:
+        rows.append(options.pop("sinks").flatten(0, 1)[None])
     offsets = mask.offsets[0].to(q.device), mask.offsets[1].to(q.device)
     if mask.keys is None:
-        return attention(*rows, cu_seqlens=offsets, **options)[0].unflatten(0, q.shape[:2])
+        return _attention(*rows, cu_seqlens=offsets, **options)[0].unflatten(0, q.shape[:2])
     keys = mask.keys[:, : k.shape[1]].flatten()
     order = keys.argsort(descending=True, stable=True)  # the padding goes past the last offset
     counts = torch.nn.functional.pad(keys.cumsum(0), (1, 0))
-    o = attention(*(x[:, order] for x in rows), cu_seqlens=counts[offsets[0]], **options)[0]
+    o = _attention(*(x[:, order] for x in rows), cu_seqlens=counts[offsets[0]], **options)[0]
     return torch.empty_like(o).index_copy(0, order, o).unflatten(0, q.shape[:2])
 
 
 def _attend_described(
     mask: Mask, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, **options: Any
 ) -> Tensor:
-    if k.shape[1] != mask.shape[3]:
+    if k.shape[1] != mask.shape[3] and (mask.causal or mask.window or mask.offsets):
         refuse(f"{k.shape[1]} keys under a mask that was made for {mask.shape[3]}")
     whole = mask.allowed is not None or isinstance(mask.end, Tensor)
     if mask.starts is not None:
         uncertain = mask.keys is not None and not can_wait(q.device)
         whole = whole or uncertain or mask.offsets is None or bias is not None
     if whole:
-        return attention(q, k, v, mask=_both(mask.visible(), bias), **options)
+        return _attention(q, k, v, mask=_both(mask.visible(), bias), **options)
     keys = None if mask.keys is None else mask.keys[:, None, None]
     keys = _both(keys, bias)
     if mask.end is not None:
@@ -76,7 +88,7 @@ def _attend_described(
     options = {"causal": mask.causal, "window": mask.window, **options}
     if mask.offsets is not None:
         return _attend_packed(mask, q, k, v, **options)
-    return attention(q, k, v, mask=keys, **options)
+    return _attention(q, k, v, mask=keys, **options)
 
 
 def _only(indices: Tensor, mask: Mask) -> Tensor:
@@ -98,10 +110,9 @@ def attend(
     softcap: float | None = None,
     is_causal: bool | None = None,
     position_bias: Tensor | None = None,
-    position_ids: Tensor | None = None,
-    cu_seq_lens_q: Tensor | None = None,
-    cu_seq_lens_k: Any = None,
     indices: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B, heads, T, D] and gives [B, T, heads, D]. The mask alone decides the window."""
@@ -109,8 +120,15 @@ def attend(
     mask = attention_mask
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "dropout_p": dropout}
+    options["sinks"] = s_aux if sinks is None else sinks[..., 0].transpose(1, 2)
+    if is_paged(extras):
+        if position_bias is not None or indices is not None:
+            refuse("a position bias or an indexer over a paged cache")
+        k, v, paging = read_pages(module, k, v, extras)
+        return _attention(q, k, v, **paging, **options).contiguous(), None
+    packing = packing_in(extras)
     if isinstance(mask, Mask):
-        mask = mask.with_documents(position_ids, cu_seq_lens_q, cu_seq_lens_k)
+        mask = mask.with_documents(packing)
         if extras.get("block_indices") is not None:
             refuse("the argument block_indices")
         if indices is None:
@@ -118,13 +136,13 @@ def attend(
         mask = _only(indices, mask)
     elif mask is None:
         options["causal"] = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        if options["causal"] and cu_seq_lens_q is not None:
-            refuse("a model or a cache that bypasses transformers' mask interface")
+        if options["causal"] and "cu_seq_lens_q" in packing:
+            refuse("cu_seq_lens_q in a model that bypasses transformers' mask interface")
     elif mask.ndim == 2:
         refuse("a model that bypasses transformers' mask interface")
-    elif cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+    elif "cu_seq_lens_q" in packing or "cu_seq_lens_k" in packing:
         refuse("cu_seq_lens_q together with a 4-D mask")
-    return attention(q, k, v, mask=_both(mask, position_bias), **options).contiguous(), None
+    return _attention(q, k, v, mask=_both(mask, position_bias), **options).contiguous(), None
 
 
 def _configs(module: nn.Module) -> dict[str, Any]:
@@ -146,8 +164,6 @@ def _replaceable(model: nn.Module) -> list[Any]:
 def check(model: Any) -> None:
     if not _replaceable(model):
         refuse(f"{type(model).__name__}, which does not use transformers' attention interface")
-    if any(getattr(module, "sinks", None) is not None for module in model.modules()):
-        refuse("attention sinks")
 
 
 def patch(model: Any) -> None:

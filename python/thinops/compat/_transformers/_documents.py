@@ -10,6 +10,13 @@ from thinops._dispatch import Op
 from thinops.compat._transformers._errors import refuse
 
 
+def fits(positions: Any, batch: int, rows: int) -> bool:
+    """Positions with more axes, as images have, do not tell where documents start."""
+    if not isinstance(positions, Tensor) or positions.ndim != 2:
+        return False
+    return positions.shape[1] == rows and positions.shape[0] in (1, batch)
+
+
 def restarts(positions: Tensor, keys: Tensor | None, cached: int | Tensor) -> Tensor:
     """A document starts where the position falls, or repeats the row's lowest.
 

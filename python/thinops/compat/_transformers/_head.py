@@ -32,8 +32,9 @@ class _DeferProducts(TorchFunctionMode):
         self.classes, self.copies = classes, copies
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and len(args) == 3:
-            x, weight, bias = args
+        if func is F.linear:
+            given = {**dict(zip(("input", "weight", "bias"), args, strict=False)), **(kwargs or {})}
+            x, weight, bias = given["input"], given["weight"], given.get("bias")
             if type(weight) in _PLAIN and weight.shape[0] == self.classes:
                 return _logits(x, weight, bias, self.copies)
         return func(*args, **(kwargs or {}))

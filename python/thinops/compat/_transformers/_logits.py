@@ -108,11 +108,12 @@ class Logits(Deferred):
     def form(self) -> Tensor:
         if self.whole is None:
             warn_formed("the model does more with them than scale them and cap them once")
+            x: Any = self.x
             if isinstance(self.weight, DTensor):
-                x = DTensor.from_local(self.x, self.weight.device_mesh, [Replicate()])
-                z = F.linear(x, self.weight, self.bias).full_tensor()  # type: ignore[attr-defined]
-            else:
-                z = F.linear(self.x, self.weight, self.bias)
+                x = DTensor.from_local(x, self.weight.device_mesh, [Replicate()])
+            z = x @ self.weight.T  # inside the head, F.linear would be deferred again
+            z = z if self.bias is None else z + self.bias
+            z = z.full_tensor() if isinstance(z, DTensor) else z
             z = z.to(self.dtype)
             if self.inner is not None:
                 z = (z * self.inner).tanh()

@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 from transformers.masking_utils import sdpa_mask
 
 from thinops.compat._transformers import _documents
-from thinops.compat._transformers._call import thread
+from thinops.compat._transformers._call import PACKING, thread
 from thinops.compat._transformers._deferred import Deferred
 from thinops.compat._transformers._errors import refuse
-from thinops.compat._transformers._recurrence import leaking_layers
+from thinops.compat._transformers._recurrence import check_reset, other_layers
 
 _RULES = ("causal_mask_function", "bidirectional_mask_function", "and_mask")
 
@@ -47,7 +47,7 @@ class Mask(Deferred):
         self.allowed: Tensor | None = None  # the whole mask, where the fields above cannot say it
         self.starts: Tensor | None = None  # [B, TQ], True where a document or a chunk starts
         self.offsets: tuple[Tensor, Tensor] | None = None  # the same, as cu_seqlens
-        self.leaks: str | None = None  # layers beside ours through which documents would mix
+        self.others: tuple[str, str] | None = None  # layers through which documents may mix
         self.is_text = True
         self.settled = False  # whether the call's documents are known
         self.copies: dict[torch.device, Mask] = {}
@@ -100,23 +100,24 @@ class Mask(Deferred):
             seen = seen & (document[:, None, 1:, None] == of_keys[:, None, None])
         return seen
 
-    def with_documents(self, positions: Any, cu_q: Any, cu_k: Any) -> "Mask":
+    def with_documents(self, packing: dict[str, Any]) -> "Mask":
         """Cuts the rows where the call's `cu_seq_lens` or else its `position_ids` say."""
         if self.settled:
             return self
         # A checkpointed layer in a compiled graph may not change what it was given.
         mask = self._copy() if torch.compiler.is_compiling() else self
-        mask._settle(positions, cu_q, cu_k)
+        mask._settle(packing)
         return mask
 
     def _copy(self) -> "Mask":
         mask = Mask(self.shape, self.dtype, self.device)
         mask.causal, mask.window, mask.chunk = self.causal, self.window, self.chunk
         mask.keys, mask.end, mask.allowed = self.keys, self.end, self.allowed
-        mask.starts, mask.leaks, mask.is_text = self.starts, self.leaks, self.is_text
+        mask.starts, mask.others, mask.is_text = self.starts, self.others, self.is_text
         return mask
 
-    def _settle(self, positions: Any, cu_q: Any, cu_k: Any) -> None:
+    def _settle(self, packing: dict[str, Any]) -> None:
+        positions, cu_q, cu_k = (packing.get(name) for name in PACKING[:3])
         batch, _, rows, columns = self.shape
         waits = can_wait(self.device)
         if waits and isinstance(self.end, Tensor):
@@ -129,19 +130,20 @@ class Mask(Deferred):
         if cu_q is not None and self.is_text and (self.causal or fresh):
             if self.keys is not None:
                 refuse("cu_seq_lens_q together with padding")
+            if not fresh and (self.allowed is not None or isinstance(cached, Tensor)):
+                refuse("cu_seq_lens_q after cached tokens, with a static cache or a custom mask")
             self.offsets = cu_q.to(self.device), cu_k.to(self.device)
             starts = _documents.starts_at(self.offsets[0], batch, rows)
             self.starts = self.starts if self.chunk else None
-        elif self.causal and _fits(positions, batch, rows) and (waits or rows > 1):
+        elif self.causal and _documents.fits(positions, batch, rows) and (waits or rows > 1):
             positions = positions.to(self.device).expand(batch, rows)
             starts = _documents.restarts(positions, self.keys, cached)
             if not fresh:
                 what = "position_ids that restart after cached tokens"
                 _documents.refuse_any(starts & (cached > 0), what)
                 starts = None if waits else starts
-        if starts is not None and self.leaks:
-            what = f"packed documents, which would see each other through {self.leaks}"
-            _documents.refuse_any(starts, what)
+        if starts is not None and self.others:
+            check_reset(self.others, starts, packing)
         self._cut(starts, fresh, waits)
         self.settled = True
 
@@ -159,15 +161,8 @@ class Mask(Deferred):
                 self.starts = None
             else:
                 self.offsets = offsets, offsets
-        if waits and thread.call is not None and starts is not None and self.starts is not None:
-            thread.call.packed |= self.chunk is None
-
-
-def _fits(positions: Any, batch: int, rows: int) -> bool:
-    """Positions with more axes, as images have, do not tell where documents start."""
-    if not isinstance(positions, Tensor) or positions.ndim != 2:
-        return False
-    return positions.shape[1] == rows and positions.shape[0] in (1, batch)
+        if waits and fresh and thread.call is not None and self.offsets and not self.chunk:
+            thread.call.packed |= len(self.offsets[0]) > self.shape[0] + 1
 
 
 class _Unions(TorchFunctionMode):
@@ -194,51 +189,53 @@ def _cuts(rule: Any, mask: Mask) -> tuple[Tensor, bool]:
     return ~joined.expand(batch, rows), not unions.seen
 
 
-def _padding(request: dict[str, Any], used: Any, device: torch.device) -> Tensor | None:
+def _padding(request: dict[str, Any], used: Any, mask: Mask) -> Tensor | None:
     padding, start, columns = request["attention_mask"], request["kv_offset"], request["kv_length"]
     if padding is None:
         return None
-    least = 0 if isinstance(used, Tensor) else start + used
+    least = 0 if isinstance(used, Tensor) or not mask.causal else start + used
     if padding.ndim != 2 or padding.shape[1] < least:
         raise ValueError(f"attention_mask must have shape [B, {least}], got {tuple(padding.shape)}")
     keys = padding[:, start : start + columns]
-    if can_wait(device) and keys.all():
+    if can_wait(mask.device) and (mask.causal or keys.shape[1] == columns) and keys.all():
         return None
     return F.pad(keys, (0, columns - keys.shape[1])).expand(request["batch_size"], -1)
 
 
 def describe_mask(**request: Any) -> Any:
-    if isinstance(request.setdefault("attention_mask", None), Mask):
+    request = {"attention_mask": None, "q_offset": 0, "kv_offset": 0, "device": "cpu", **request}
+    if isinstance(request["attention_mask"], Mask):
         return request["attention_mask"]  # generate() made it ahead of the forward pass
     rule, config, size = request["mask_function"], request.get("config"), request.get("local_size")
     rows, columns = request["q_length"], request["kv_length"]
     shape = request["batch_size"], 1, rows, columns
     mask = Mask(shape, request.get("dtype", torch.float32), torch.device(request["device"]))
-    mask.causal = "allow_is_bidirectional_skip" not in request
+    name = getattr(rule, "__name__", None)
+    mask.causal = "allow_is_bidirectional_skip" not in request and name != _RULES[1]
     mask.is_text = hasattr(config, "vocab_size")
     call = thread.call
+    packing = None if call is None else call.packing
+    positions = None if packing is None else packing.get("position_ids")
 
     used = request["q_offset"] + rows - request["kv_offset"] if mask.causal else columns
     if isinstance(used, Tensor) or used != columns:  # a static cache
         # A compiled step would take each new number for a new constant.
         counts = rows == 1 and not isinstance(used, Tensor)
         mask.end = torch.full((), used, device=mask.device) if counts else used
-    mask.keys = _padding(request, used, mask.device)
+    mask.keys = _padding(request, used, mask)
     fresh = not isinstance(used, Tensor) and used == rows and request["kv_offset"] == 0
 
-    described = not request.get("use_vmap") and rule.__name__ in _RULES
+    described = not request.get("use_vmap") and name in _RULES
     if size is not None:
         mask.window = (size - 1, 0) if mask.causal else (size, size)
         if mask.causal and size == getattr(config, "attention_chunk_size", None):
             mask.chunk = size
     skips = request.get("allow_is_causal_skip") or request.get("allow_is_bidirectional_skip")
-    if described and rule.__name__ == "and_mask" and (mask.chunk or not skips):
+    if described and name == "and_mask" and (mask.chunk or not skips):
         if fresh:
             starts, described = _cuts(rule, mask)
             # A traced model looks for documents even in positions that it counted itself.
-            own_positions = (
-                call is not None and call.positions is None and not can_wait(mask.device)
-            )
+            own_positions = packing is not None and positions is None and not can_wait(mask.device)
             mask.starts = starts if described and (mask.chunk or not own_positions) else None
         else:
             described = rows == 1 and not mask.chunk
@@ -246,7 +243,9 @@ def describe_mask(**request: Any) -> Any:
         exact = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         mask.allowed = sdpa_mask(**{**request, **exact})
 
-    mask.leaks = leaking_layers(config) if mask.causal else None
-    if call is not None and (call.positions is None or _fits(call.positions, shape[0], rows)):
-        mask._settle(call.positions, *call.offsets)
+    mask.others = other_layers(config) if mask.causal else None
+    if call is not None:
+        call.described = call.described or mask.causal
+    if packing is not None and (positions is None or _documents.fits(positions, shape[0], rows)):
+        mask._settle(packing)
     return mask

@@ -7,14 +7,16 @@ from typing import Any
 
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from thinops.compat._transformers import _attention, _head, _loss
-from thinops.compat._transformers._call import Call, thread
+from thinops.compat._transformers import _attention, _documents, _head, _loss
+from thinops.compat._transformers._call import NAME, Call, packing_in, thread
 from thinops.compat._transformers._deferred import formed
 from thinops.compat._transformers._errors import refuse
 from thinops.compat._transformers._logits import Logits, warn_formed
-
-SMOOTHING = "thinops_smoothing"  # from Trainer: the labels, epsilon, and the count of labels
+from thinops.compat._transformers._paged import is_paged
+from thinops.compat._transformers._recurrence import check_reset, other_layers
+from thinops.compat._transformers._trainer import SMOOTHING
 
 
 class Patch:
@@ -24,6 +26,9 @@ class Patch:
         """`inner` is what had replaced the class's forward before us, if anything."""
         self.inner, self.loss = inner, loss
         forward = inner or MethodType(type(model).forward, model)
+        self.is_stock = getattr(inspect.unwrap(forward), "__module__", "").startswith(
+            ("transformers.", "liger_")
+        )
         self.parameters = tuple(inspect.signature(forward).parameters)
 
     def run(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -35,13 +40,13 @@ class Patch:
             given["labels"] = kwargs["labels"] = given["shift_labels"]
         if skip is not None and "skip_logits" in self.parameters:  # Liger's forward
             kwargs["skip_logits"] = skip
-        offsets = given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")
-        call = Call(given.get("position_ids"), offsets)
+        packing = {} if is_paged(given) else packing_in(given)
+        call = Call(packing if self.is_stock else None)
         has_labels = given.get("labels") is not None or smoothing is not None
-        if self.loss:
-            _head.patch(model.get_output_embeddings())
-        if self.loss and has_labels and (model.training if skip is None else skip):
-            _defer_logits(model, call, own_loss=smoothing is not None)
+        if self.loss and (head := model.get_output_embeddings()) is not None:
+            _head.patch(head)
+            if has_labels and (model.training if skip is None else skip):
+                _defer_logits(model, call, own_loss=smoothing is not None)
         _check_caches(given)
 
         outer, thread.call = thread.call, call
@@ -52,6 +57,8 @@ class Patch:
                 output = self.inner(*args, **kwargs)
         finally:
             thread.call = outer
+        if not call.described and model.config._attn_implementation == NAME:
+            _check_unmasked(model, given.get("attention_mask"), packing)
         if call.packed:
             for cache in _caches(output) + _caches(given):
                 cache._thinops_packed = True
@@ -72,6 +79,19 @@ def _check_caches(given: dict[str, Any]) -> None:
             if cache.get_seq_length() > 0 and given.get("cu_seq_lens_k") is None:
                 refuse("continuing from a cache that holds several documents in a row")
             cache._thinops_packed = False
+
+
+def _check_unmasked(model: Any, mask: Any, packing: dict[str, Any]) -> None:
+    """A model whose indexer makes its masks never shows us its documents."""
+    positions = packing.get("position_ids")
+    if positions is None or positions.ndim != 2 or positions.shape[1] == 1:
+        return
+    if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
+        return
+    if layers := other_layers(model.config.get_text_config()):
+        keys = None if mask is None else mask[:, -positions.shape[1] :].bool()
+        positions = positions if keys is None else positions.expand_as(keys)
+        check_reset(layers, _documents.restarts(positions, keys, 0), packing)
 
 
 def _defer_logits(model: Any, call: Call, own_loss: bool) -> None:
@@ -98,7 +118,7 @@ def _without_logits(output: Any, always: bool) -> Any:
 def _with_smoothed_loss(output: Any, labels: Tensor, epsilon: float, count: Any) -> Any:
     logits = output[0] if isinstance(output, tuple) else output["logits"]
     loss = _loss.causal_loss(logits, labels, count, -100, shift=1, label_smoothing=epsilon)
-    return {"loss": loss}
+    return CausalLMOutputWithPast(loss=loss)
 
 
 @functools.cache
