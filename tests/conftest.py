@@ -63,6 +63,7 @@ def path(request):
     if name != "cpu" and request.config.getoption("--emulate"):
         if request.node.get_closest_marker("large"):
             pytest.skip("too big for the emulator")
+        emulator.use_gpu(emulator.DEFAULT_GPUS[name])
     elif name != "cpu":
         need_gpu(request.config)
         if name == "sm90" and C.cuda_path(0) != name:

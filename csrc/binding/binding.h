@@ -29,6 +29,7 @@ PyObject *new_bytes(PyObject *model, int64_t count);
 typedef struct {
   Path highest_path;
   bool emulate;  // emulator builds only: CPU tensors take highest_path
+  int emulated_device;
   bool check_values;
   int most_multiprocessors;  // or 0; with few, small tests give each block of threads many tiles
 } Settings;

@@ -91,7 +91,8 @@ static Status run_on_cuda(Invocation *invocation, const EntryPoint *entry, void 
 #ifdef THINOPS_CUDA
   Call *call = &invocation->call;
   void *previous;
-  TRY(cuda_enter(invocation->device.id, call, &previous));
+  TRY(cuda_enter(settings.emulate ? settings.emulated_device : invocation->device.id, call,
+                 &previous));
   if (settings.highest_path == PATH_SM80) call->path = PATH_SM80, call->features = 0;
   if (settings.most_multiprocessors > 0)
     call->multiprocessors = (int)min64(call->multiprocessors, settings.most_multiprocessors);

@@ -41,6 +41,15 @@ static PyObject *limit_multiprocessors(PyObject *module, PyObject *args) {
   Py_RETURN_NONE;
 }
 
+#ifdef THINOPS_EMULATOR
+// emulate_device(number: int)
+static PyObject *emulate_device(PyObject *module, PyObject *args) {
+  (void)module;
+  if (!PyArg_ParseTuple(args, "i", &settings.emulated_device)) return NULL;
+  Py_RETURN_NONE;
+}
+#endif
+
 // force_specialist(name: str, on: bool | None)
 static PyObject *force_specialist(PyObject *module, PyObject *args) {
   const char *name;
@@ -105,6 +114,9 @@ static PyObject *cuda_path(PyObject *module, PyObject *args) {
 PyMethodDef settings_methods[] = {
     {"configure", configure, METH_VARARGS, NULL},
     {"limit_multiprocessors", limit_multiprocessors, METH_VARARGS, NULL},
+#ifdef THINOPS_EMULATOR
+    {"emulate_device", emulate_device, METH_VARARGS, NULL},
+#endif
     {"force_specialist", force_specialist, METH_VARARGS, NULL},
     {"specialist_uses", specialist_uses, METH_VARARGS, NULL},
     {"log_launches", log_launches, METH_O, NULL},

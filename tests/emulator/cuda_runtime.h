@@ -5,6 +5,8 @@
 #include <math.h>
 #include <string.h>
 
+#include <type_traits>
+
 #include "core/half.h"
 #include "machine.h"
 
@@ -15,7 +17,9 @@
 #define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(...)
-#define __shared__ static
+#define __shared__       \
+  emulator::keep_turn(); \
+  static
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define threadIdx emulator::position.thread
 #define blockIdx emulator::position.block
@@ -39,7 +43,10 @@ template <typename T> T __ldcs(const T *p) { return *p; }
 template <typename T> T __ldcg(const T *p) { return *p; }
 template <typename T> void __stcs(T *p, T x) { *p = x; }
 template <typename T> void __stcg(T *p, T x) { *p = x; }
-template <typename T, typename U> T atomicAdd(T *p, U x) { const T old = *p; *p += x; return old; }
+template <typename T, typename U> T atomicAdd(T *p, U x) {
+  if (std::is_integral_v<T>) emulator::offer_turn();
+  const T old = *p; *p += x; return old;
+}
 template <typename T, typename U> T atomicOr(T *p, U x) { const T old = *p; *p |= x; return old; }
 template <typename T> T atomicMax(T *p, T x) { const T old = *p; *p = max(old, x); return old; }
 template <typename T> T atomicMin(T *p, T x) { const T old = *p; *p = min(old, x); return old; }
@@ -131,23 +138,24 @@ template <typename T> WARP_FOLD(T, __reduce_add_sync, T, 0, r + v)
 template <typename T> WARP_FOLD(T, __reduce_min_sync, T, x, min(r, v))
 template <typename T> WARP_FOLD(T, __reduce_max_sync, T, x, max(r, v))
 
-// The host side, for csrc/cuda/device.cu. Attributes are numbered by their values.
+// The host side, for csrc/cuda/device.cu.
 typedef void *cudaStream_t;
 enum cudaError_t { cudaSuccess, cudaErrorInsufficientDriver, cudaErrorUnsupportedPtxVersion,
                    cudaErrorNoKernelImageForDevice };
 // clang-format on
 enum cudaDriverEntryPointQueryResult { cudaDriverEntryPointSuccess };
 constexpr int cudaEnableDefault = 0, cudaMemcpyDeviceToHost = 0;
-constexpr int cudaDevAttrComputeCapabilityMajor = 9, cudaDevAttrComputeCapabilityMinor = 0;
-constexpr int cudaDevAttrMaxSharedMemoryPerBlockOptin = 227 * 1024,
-              cudaDevAttrMultiProcessorCount = 4;
+constexpr auto cudaDevAttrComputeCapabilityMajor = &emulator::Gpu::major,
+               cudaDevAttrComputeCapabilityMinor = &emulator::Gpu::minor,
+               cudaDevAttrMaxSharedMemoryPerBlockOptin = &emulator::Gpu::block_shared_bytes,
+               cudaDevAttrMultiProcessorCount = &emulator::Gpu::multiprocessors;
 
 inline int cudaGetLastError() { return cudaSuccess; }
 inline const char *cudaGetErrorString(int) { return "emulated"; }
 inline int cudaSetDevice(int) { return cudaSuccess; }
 inline int cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
-inline int cudaDeviceGetAttribute(int *value, int attribute, int) {
-  return *value = attribute, cudaSuccess;
+inline int cudaDeviceGetAttribute(int *value, int emulator::Gpu::*attribute, int device) {
+  return *value = emulator::gpu(device).*attribute, cudaSuccess;
 }
 inline int cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t) {
   return memset(to, value, bytes), cudaSuccess;

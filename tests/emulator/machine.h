@@ -7,6 +7,16 @@
 
 namespace emulator {
 
+// devices.cpp
+struct Gpu {
+  int major, minor, multiprocessors;
+  int block_shared_bytes;                               // the most that a block may ask for
+  int shared_bytes, resident_blocks, resident_threads;  // of a multiprocessor
+};
+const Gpu &gpu(int device);
+// How many clusters, or blocks, of this grid the device holds at once; 0 if it cannot run them.
+int resident_clusters(int device, Grid grid);
+
 // threads.cpp
 struct Position {
   struct {
@@ -16,15 +26,23 @@ struct Position {
 };
 extern Position position;
 
-Status run(Grid grid, void (*body)(const void *), const void *params);
+Status run(int device, Grid grid, void (*body)(const void *), const void *params);
 [[noreturn]] void fault(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-// Blocks the thread while (*word & mask) == value.
+// Blocks the thread while (*word & mask) == value. The word may be another block's to write.
 void wait_while(const uint32_t *word, uint32_t mask, uint32_t value, const char *what);
 
 // Each lane offers up to 64 bytes and gets everyone's, valid until the warp's next exchange.
 typedef uint32_t Offer[16];
 const Offer *exchange(const void *data, int bytes);
+
+// Runs `operation` once, when every lane has made its offer, and holds the lanes until then.
+void for_warp(void (*operation)(const Offer *offers), const void *data, int bytes);
+
+// Lets another block run soon, so that each takes its part of a queue in global memory.
+void offer_turn();
+// There is one copy of static shared memory, so a block that has some runs to its end.
+void keep_turn();
 
 // `threads` of 0 means all that have not exited. Returns how many passed a true `vote`.
 int barrier(int id, int threads, bool wait, bool vote = false);
@@ -35,7 +53,7 @@ char *shared_base();
 char *shared_pointer(uint32_t address, int bytes, int alignment);
 
 // Deferred work. A thread's own queues finish at its waits; the device's when no thread can run.
-enum Queue { COPIES, PRODUCTS, STORES, QUEUE_COUNT };
+enum Queue { COPIES, STORES, QUEUE_COUNT };
 void commit(Queue queue);
 void finish(Queue queue, int pending_groups);
 
@@ -62,6 +80,7 @@ struct Product {
   const uint32_t *a_registers;
   uint64_t a, b;
 };
-void wgmma(const Product &product);
+void wgmma(const Product &product);  // one with n = 0 ends a group
+void finish_products(int pending_groups);
 
 }  // namespace emulator

@@ -17,6 +17,8 @@ void copy_async(uint32_t to, const void *from, int size, int bytes) {
   if ((uintptr_t)from % size || bytes < 0 || bytes > size)
     fault("copy of %d bytes at %p", bytes, from);
   char *target = (char *)memset(shared_pointer(to, size, size), 0xff, size);
+  // The usual copy gets a closure that is small enough to need no allocation.
+  if (bytes == 16) return defer(COPIES, [target, from] { memcpy(target, from, 16); });
   defer(COPIES, [=] { memcpy(memset(target, 0, size), from, bytes); });
 }
 
@@ -93,7 +95,7 @@ void tma_load(uint32_t to, const TensorMap *opaque, uint32_t barrier, const int 
                  [](char *shared, char *, int) { memset(shared, 0xff, 16); });
   defer_to_device([=, done = mbarrier(barrier)] {
     for_each_chunk(map, box, to, at.data(), [](char *shared, char *global, int bytes) {
-      memcpy(memset(shared, 0, 16), global, bytes);
+      bytes == 16 ? memcpy(shared, global, 16) : memcpy(memset(shared, 0, 16), global, bytes);
     });
     done->update(0, -box_bytes(map));
   });

@@ -14,6 +14,7 @@ DEVICE void send_to_cluster(uint32_t remote_address, float4 v, uint32_t remote_b
 }
 
 template <auto kernel>
-static Status resident_clusters(const Call *call, Grid, int *count) {
-  return *count = call->multiprocessors > 1 ? 2 : 0, OK;
+static Status resident_clusters(const Call *call, Grid grid, int *count) {
+  *count = call->multiprocessors > 1 ? emulator::resident_clusters(call->device, grid) : 0;
+  return OK;
 }

@@ -4,12 +4,11 @@
 #include "cuda/types.cuh"
 
 DEVICE void wgmma_fence() {}
-DEVICE void wgmma_commit() { emulator::commit(emulator::PRODUCTS); }
+DEVICE void wgmma_commit() { emulator::wgmma({}); }
 
 template <int PENDING>
 DEVICE void wgmma_wait() {
-  emulator::finish(emulator::PRODUCTS, PENDING);
-  __syncwarp();
+  emulator::finish_products(PENDING);
 }
 
 template <int COUNT>
