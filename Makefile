@@ -20,12 +20,14 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 C_FILES = $(shell find csrc tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 TOOL = memcheck
 KERNEL_TESTS = -k 'sm80 or sm90' -m 'not gpu and not large and not slow'
-HOST_TESTS = -k 'not (sm80 or sm90 or compile or opcheck)' -m 'not gpu and not large and not slow'
+HOST_TESTS = -k 'not (sm80 or sm90 or compile or opcheck or tracing)' -m 'not gpu and not large and not slow'
 
-.PHONY: build bench test test-emulated test-asan test-bounds test-memcheck test-racecheck lint clean
+.PHONY: setup build bench test test-emulated test-asan test-bounds test-memcheck test-racecheck lint clean
 
 # Idle OpenMP threads would otherwise spin on the cores of the other pytest workers.
 test test-emulated test-asan test-bounds: export OMP_WAIT_POLICY ?= passive
+
+setup: $(SETUP)
 
 build: $(SETUP)
 	$(PYTHON) -m tools.extension

@@ -18,7 +18,9 @@ FLAGS = "-O1 -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-r
 def build() -> None:
     package = FOLDER / "python/thinops"
     shutil.rmtree(package, ignore_errors=True)
-    shutil.copytree(extension.IN_PLACE.parent, package, ignore=shutil.ignore_patterns("*.so"))
+    shutil.copytree(
+        extension.IN_PLACE.parent, package, ignore=shutil.ignore_patterns("*.so", "__pycache__")
+    )
     commands = dict.fromkeys(extension.sources("csrc/**/*.c"), toolchain.c_command([]))
     extension.build_module(commands, [], FOLDER, package / extension.IN_PLACE.name)
 
