@@ -1,7 +1,8 @@
 """Replays valid calls of the extension module with their arguments spoiled.
 
-Each must be refused with one of the documented errors, or run without harm. Stray accesses show as
-a crash, or under `make test-asan` and `make test-memcheck`; `-s` then prints the call at fault.
+A refused call raises one of the documented errors and loses nothing. One that runs leaves its
+inputs alone and, if only the form of an argument changed, gives the same results. Stray accesses
+show as a crash, or under `make test-asan` and `make test-memcheck`; `-s` then prints the call.
 """
 
 import pytest
@@ -12,6 +13,7 @@ from thinops._extension import C
 
 REFUSALS = (TypeError, ValueError, NotImplementedError, MemoryError)
 INDEX_DTYPES = (torch.int32, torch.int64)
+OTHER_INDICES = [f"as {dtype}" for dtype in INDEX_DTYPES]
 
 
 def copy(arg):
@@ -39,7 +41,9 @@ def record(name, device, monkeypatch):
         for attribute, entry in list(vars(C).items()):
             if callable(entry):
                 patch.setattr(C, attribute, recorder(entry))
-        evaluate(*SAMPLES[name](Make(device, torch.bfloat16)), backward=name in DIFFERENTIABLE)
+        function, inputs = SAMPLES[name](Make(device, torch.bfloat16))
+        # A scaling in place by a gradient of 1 would not show as an output.
+        evaluate(lambda *xs: 3 * function(*xs), inputs, backward=name in DIFFERENTIABLE)
     return calls
 
 
@@ -109,21 +113,70 @@ def spoiled_calls(args, device):
             )
 
 
+def same_bits(a, b):
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.itemsize]
+    return torch.equal(a.view(bits), b.view(bits))
+
+
+def run(entry, args):
+    """Whether the call was accepted, and the names of the tensors that it changed."""
+    before = {name: x.clone() for name, x in args.items() if torch.is_tensor(x) and not x.is_meta}
+    accepted = False
+    try:
+        entry(**args)
+        accepted = True
+    except REFUSALS:
+        pass
+    except RuntimeError as error:  # torch's allocator, asked for an absurd workspace
+        assert "allocate" in str(error)
+    return accepted, {name for name, x in before.items() if not same_bits(x, args[name])}
+
+
+def is_unwritten(x):
+    """As deterministic mode leaves a new tensor."""
+    return (x.isnan() if x.is_floating_point() else x == torch.iinfo(x.dtype).max).all()
+
+
+def assert_same_results(actual, expected, names, how):
+    for name in names:
+        a, e = actual[name].float(), expected[name].float()
+        step = torch.finfo(torch.bfloat16).eps * e.nan_to_num(0, 0, 0).abs().max()
+        torch.testing.assert_close(
+            a, e, rtol=0, atol=float(step), equal_nan=True, msg=f"{how}: {name} differs"
+        )
+
+
 @pytest.mark.parametrize("name", SAMPLES)
-def test_spoiled_calls_are_refused_or_harmless(device, name, monkeypatch):
+def test_spoiled_calls_are_refused_or_harmless(device, deterministic, name, monkeypatch):
     calls = record(name, device, monkeypatch)
+    torch.use_deterministic_algorithms(False)
     assert calls
     for entry, args in calls:
+        if "deterministic" in args:
+            args["deterministic"] = False
+        right = copies(args)
+        accepted, outputs = run(entry, right)
+        assert accepted
+        fresh = {name for name in outputs if is_unwritten(args[name])}
+        absent = {name for name, arg in args.items() if arg is None}
         refused = 0
         for how, spoiled in spoiled_calls(args, device):
             print(entry.__name__, how, flush=True)
-            try:
-                entry(**spoiled)
-            except REFUSALS:
-                refused += 1
-            except RuntimeError as error:  # torch's allocator, asked for an absurd workspace
-                assert "allocate" in str(error), f"{entry.__name__}, {how}"
+            argument, _, change = how.partition(" ")
+            plain = copies(spoiled) if "stride 0" in change else None
+            accepted, changed = run(entry, spoiled)
+            refused += not accepted
+            allowed = outputs | absent if accepted else fresh
+            swapped = how == "backward negated"  # which swaps the input and the output
+            assert swapped or changed <= allowed, f"{entry.__name__}, {how}"
+            if accepted and plain:
+                entry(**plain)
+                assert_same_results(spoiled, plain, outputs, how)
+            elif accepted and change in OTHER_INDICES and args[argument].dtype in INDEX_DTYPES:
+                assert_same_results(spoiled, right, outputs, how)
         assert refused > 0
-        entry(**copies(args))
+        again = copies(args)
+        entry(**again)
+        assert_same_results(again, right, outputs, "after the spoiled calls")
     if device.type == "cuda":
         torch.cuda.synchronize()
