@@ -16,7 +16,7 @@ import torch
 import thinops
 from tests.accuracy import compare
 from tests.attention.helpers import cancellation_noise
-from tests.loss.common import budget_for, compare_linear, compare_plain
+from tests.loss.helpers import budget_for, compare_linear, compare_plain
 from thinops import blocksparse, nsa
 from thinops.blocksparse import layouts
 from thinops.reference import attention as attention_reference

@@ -11,10 +11,12 @@ import torch
 
 import thinops
 from tests.accuracy import compare
-from tests.blocksparse.common import operands
-from tests.nsa.inputs import any_indices, gates, noise, qkv
+from tests.blocksparse.helpers import operands
+from tests.helpers import qkv
+from tests.nsa.helpers import any_indices, gates, noise
 from thinops import blocksparse
 from thinops._extension import C
+from thinops.compat.adapters.causal_conv1d_conv import causal_conv1d_fn
 from thinops.reference import attention, conv, loss, nsa
 from thinops.reference import blocksparse as blocksparse_reference
 
@@ -24,11 +26,15 @@ pytestmark = pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
 
 
 @pytest.fixture
-def check(device):
-    def run(ours, theirs, *inputs, specialist=None, noise=0.0):
+def check(path, device, launches):
+    def run(ours, theirs, *inputs, specialist=None, noise=0.0, on_hopper=""):
+        """`on_hopper` lists the files whose kernels the sm90 path must reach."""
         for name in SPECIALISTS:
             C.force_specialist(name, name == specialist)
         compare(lambda *xs: ours(*(x.to(device) for x in xs)).cpu(), theirs, *inputs, noise=noise)
+        names = launches()
+        assert names and (path == "sm90" or "_sm90.cu" not in names)
+        assert path == "sm80" or [file for file in on_hopper.split() if file not in names] == []
 
     C.limit_multiprocessors(2)
     yield run
@@ -45,37 +51,45 @@ def check(device):
 )
 def test_attention(check, dtype, size, specialist):
     functions = (partial(f, causal=True) for f in (thinops.attention, attention.attention))
-    inputs = qkv("cpu", dtype, 300, rows=270, group=2, k=size)
-    check(*functions, *inputs, specialist=specialist)
+    inputs = qkv("cpu", dtype, 270, 300, size=size)
+    backward = "attention/bwd_sm90" if specialist else "bwd_two_pass_sm90"
+    files = "large_head_sm90" if size > 256 else f"attention/fwd_sm90 {backward}"
+    check(*functions, *inputs, specialist=specialist, on_hopper=files if dtype == BF16 else "")
 
 
 def test_attention_with_a_learned_mask(check):
     def masked(function):
         return lambda q, k, v, mask: function(q, k, v, mask=mask)
 
-    inputs = qkv("cpu", BF16, 140, group=1)
-    check(masked(thinops.attention), masked(attention.attention), *inputs, torch.randn(140, 140))
+    inputs = qkv("cpu", BF16, 140, heads=1)
+    check(
+        masked(thinops.attention),
+        masked(attention.attention),
+        *inputs,
+        torch.randn(140, 140),
+        on_hopper="bias_bwd",
+    )
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tokens", "rows", "group", "block"),
+    ("dtype", "tokens", "rows", "group", "block", "files"),
     [
-        (BF16, 8000, 48, 16, 64),
-        (BF16, 8000, 48, 3, 16),
-        (BF16, 300, 40, 8, 64),
-        (BF16, 300, 1, 16, 64),
-        (FP32, 300, 8, 2, 16),
+        (BF16, 8000, 48, 16, 64, "select_sm90 select_dkdv_sm90"),
+        (BF16, 8000, 48, 3, 16, "nsa/select_sm"),
+        (BF16, 300, 40, 8, 64, "select_fwd_dense_sm90"),
+        (BF16, 300, 1, 16, 64, "nsa/decode"),
+        (FP32, 300, 8, 2, 16, "select_fp32"),
     ],
     ids=["gathered", "odd-group", "dense", "decoding", "fp32"],
 )
-def test_selection(check, dtype, tokens, rows, group, block):
+def test_selection(check, dtype, tokens, rows, group, block, files):
     def selecting(function):
         return lambda q, k, v, indices: function(q, k, v, block_indices=indices, block_size=block)
 
-    q, k, v = qkv("cpu", dtype, tokens, rows=rows, group=group)
+    q, k, v = qkv("cpu", dtype, rows, tokens, heads=group)
     indices = any_indices(q, k, 8, block) % 20
     functions = selecting(thinops.parallel_nsa), selecting(nsa.parallel_nsa)
-    check(*functions, q, k, v, indices, noise=noise(dtype))
+    check(*functions, q, k, v, indices, noise=noise(dtype), on_hopper=files)
 
 
 @pytest.mark.parametrize("rows", [1, 70])
@@ -83,8 +97,8 @@ def test_all_branches(check, rows):
     """Top-k takes every block, so rounding cannot change its choice."""
     options = {"block_size": 16, "block_counts": 10, "window_size": 20}
     functions = (partial(f, **options) for f in (thinops.parallel_nsa, nsa.parallel_nsa))
-    inputs = qkv("cpu", BF16, 150, rows=rows, group=2)
-    check(*functions, *inputs, *gates(inputs[0]), noise=noise(BF16))
+    inputs = qkv("cpu", BF16, rows, 150)
+    check(*functions, *inputs, *gates(inputs[0]), noise=noise(BF16), on_hopper="nsa/topk nsa/pool")
 
 
 @pytest.mark.parametrize(
@@ -103,7 +117,10 @@ def test_block_sparse_products(check, mode, block, shape, density, free, special
     pattern = torch.rand(1, shape[0] // block, shape[1] // block) < density
     inputs = operands(pattern, block, mode, (False, False, False), 1, free, "cpu", BF16)
     theirs = partial(blocksparse_reference.matmul, pattern=pattern, block=block, mode=mode)
-    check(blocksparse.matmul(pattern, block, mode), theirs, *inputs, specialist=specialist)
+    files = {"scattered-sdd": "sdd_scattered_sm90", "small-tiles": "small_sm90"}
+    usual = "small_sm80" if free < 100 else "dsd_sm90 sdd_sm90"
+    ours = blocksparse.matmul(pattern, block, mode)
+    check(ours, theirs, *inputs, specialist=specialist, on_hopper=files.get(specialist, usual))
 
 
 @pytest.mark.parametrize("columns", [5, 300])
@@ -120,9 +137,14 @@ def test_convolution(check, width, time_contiguous):
     def swish(function):
         return lambda x, weight, bias: function(x, weight, bias, activation="swish")[0]
 
+    def channels_first(x, weight, bias):
+        return causal_conv1d_fn(x.mT, weight, bias, activation="swish").mT
+
     x = torch.randn(2, 72, 200).mT if time_contiguous else torch.randn(2, 200, 72)
     inputs = x.to(BF16), torch.randn(72, width), torch.randn(72)
-    check(swish(thinops.causal_conv1d), swish(conv.causal_conv1d), *inputs)
+    files = "channel_first" if time_contiguous else "any_width" if width > 8 else "channel_last"
+    ours = channels_first if time_contiguous else swish(thinops.causal_conv1d)
+    check(ours, swish(conv.causal_conv1d), *inputs, on_hopper=files)
 
 
 @pytest.mark.parametrize("classes", [1000, 20000])
@@ -141,4 +163,10 @@ def test_linear_cross_entropy(check, classes):
     x, weight, bias = (torch.randn(s).to(BF16) / 4 for s in ((12, 16), (classes, 16), (classes,)))
     target = torch.randint(classes, (12,))
     ours = through(thinops.linear_cross_entropy)
-    check(lambda *xs: ours(*xs).to(BF16), through(loss.linear_cross_entropy), weight, bias)
+    check(
+        lambda *xs: ours(*xs).to(BF16),
+        through(loss.linear_cross_entropy),
+        weight,
+        bias,
+        on_hopper="fwd_bwd_sm90" if classes > 8192 else "loss/bwd",
+    )

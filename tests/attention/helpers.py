@@ -1,12 +1,12 @@
 """Inputs, and the comparison with the reference, for attention's tests."""
 
 from functools import partial
-from itertools import accumulate
 
 import torch
 
 import thinops
 from tests.accuracy import compare
+from tests.helpers import offsets, qkv  # noqa: F401
 from thinops.blocksparse import Layout
 from thinops.ops.attention import pooled_attention
 from thinops.reference import attention as reference
@@ -14,17 +14,6 @@ from thinops.reference import attention as reference
 # One size for each class of kernel whose options are tested together: a small head, the common
 # one, and one too wide for a single tile.
 HEAD_SIZES = (64, 128, 264)
-
-
-def qkv(device, dtype, tq, tk=None, *, size=64, v_size=None, heads=2, kv_heads=1, batch=1):
-    """Independent random q, k and v, with the same values on every device."""
-    tk = tq if tk is None else tk
-    shapes = (tq, heads, size), (tk, kv_heads, size), (tk, kv_heads, v_size or size)
-    return [torch.randn(batch, *shape).to(device, dtype) for shape in shapes]
-
-
-def offsets(lengths, device, dtype=torch.int32):
-    return torch.tensor([0, *accumulate(lengths)], dtype=dtype, device=device)
 
 
 def random_layout(heads, tq, tk, block, density=0.4):

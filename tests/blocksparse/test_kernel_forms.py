@@ -7,7 +7,7 @@ stores, and both kinds of stmatrix. A wrong convention fails exactly the cases t
 import pytest
 import torch
 
-from tests.blocksparse.common import assert_exact, flags_id
+from tests.blocksparse.helpers import assert_exact, flags_id
 from thinops._extension import C
 
 pytestmark = pytest.mark.usefixtures("tiled")
@@ -22,6 +22,19 @@ def pattern_for(plan):
     if run == block:
         pattern[:, ::2] = pattern[:, :, ::2] = False
     return pattern
+
+
+@pytest.fixture
+def reached(path, launches):
+    """Asserts that the products took this path's tiled kernel, and gives all that were launched."""
+
+    def check(mode):
+        names = launches()
+        hopper = "blocksparse/sdd_sm90" if mode == "sdd" else "blocksparse/dsd_sm90"
+        assert path == "cpu" or (hopper if path == "sm90" else "matmul_sm80") in names
+        return names
+
+    return check
 
 
 def multiprocessors(device):
@@ -45,24 +58,27 @@ def test_the_patterns_get_the_plans_that_they_stand_for(plan, transposed):
     [(False, True, False), (False, False, False), (True, True, False), (True, False, True)],
     ids=flags_id,
 )
-def test_operand_orders(device, plan, mode, flags):
+def test_operand_orders(device, reached, plan, mode, flags):
     assert_exact(pattern_for(plan), PLANS[plan][0], mode, flags, 1, 128, device)
+    reached(mode)
 
 
 @pytest.mark.parametrize("mode", ["dsd", "sdd"])
-def test_more_than_32_tiles_for_each_multiprocessor(device, mode):
+def test_more_than_32_tiles_for_each_multiprocessor(device, reached, mode):
     pattern = torch.ones(1, 1, 1, dtype=torch.bool)
     assert_exact(pattern, 16, mode, (False, False, False), 35 * multiprocessors(device), 8, device)
+    reached(mode)
 
 
 @pytest.mark.parametrize(("mode", "trans_a"), [("sdd", False), ("sdd", True), ("dds", False)])
-def test_operands_that_are_transposed_for_gathering(device, mode, trans_a):
+def test_operands_that_are_transposed_for_gathering(path, device, reached, mode, trans_a):
     """Scattered blocks of 16, whose lines are read often, with a ragged free axis."""
     # Every other line of the gathered operand is read 16 times or more: by panels, or by tiles.
     pattern = torch.zeros((1, 8, 256) if trans_a else (1, 128, 16), dtype=torch.bool)
     pattern[:, :, ::2] = True
     pattern = pattern if mode == "sdd" else pattern.mT.contiguous()
     assert_exact(pattern, 16, mode, (trans_a, trans_a, False), 1, 517 if trans_a else 261, device)
+    assert ("transpose.cu" in reached(mode)) == (path == "sm90")
 
 
 @pytest.mark.parametrize(
@@ -71,7 +87,7 @@ def test_operands_that_are_transposed_for_gathering(device, mode, trans_a):
 )
 @pytest.mark.parametrize("trans_b", [False, True])
 @pytest.mark.parametrize("block", [16, 32, 64])
-def test_tile_widths(device, width, mode, trans_b, block):
+def test_tile_widths(device, reached, width, mode, trans_b, block):
     """A batch that fills every multiprocessor twice makes one tile of the whole width best."""
     columns = width if mode == "sdd" else 320
     pattern = torch.zeros(1, 128 // block, 2 * columns // block, dtype=torch.bool)
@@ -80,3 +96,4 @@ def test_tile_widths(device, width, mode, trans_b, block):
     assert_exact(
         pattern, block, mode, (False, trans_b, False), 2 * multiprocessors(device), free, device
     )
+    reached(mode)

@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.blocksparse.common import BLOCKS, MODES, operands, random_pattern
+from tests.blocksparse.helpers import BLOCKS, MODES, operands, random_pattern
 from thinops import blocksparse
 from thinops._extension import C
 from thinops.blocksparse import Layout, _matmul, _softmax

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.accuracy import STRIDINGS, restride
-from tests.blocksparse.common import (
+from tests.blocksparse.helpers import (
     BLOCKS,
     MODES,
     TRANSPOSES,

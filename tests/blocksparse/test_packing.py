@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.accuracy import STRIDINGS, compare, restride
-from tests.blocksparse.common import random_pattern
+from tests.blocksparse.helpers import random_pattern
 from thinops import blocksparse
 from thinops.reference import blocksparse as reference
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.blocksparse.common import TRANSPOSES, assert_exact, check_matmul, flags_id, operands
+from tests.blocksparse.helpers import TRANSPOSES, assert_exact, check_matmul, flags_id, operands
 from thinops._extension import C
 
 SPECIALIST = "scattered-sdd"

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.accuracy import STRIDINGS, restride
-from tests.blocksparse.common import BLOCKS, check_softmax, random_pattern
+from tests.blocksparse.helpers import BLOCKS, check_softmax, random_pattern
 from thinops import blocksparse
 
 

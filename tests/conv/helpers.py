@@ -1,16 +1,11 @@
 """Random convolutions, and their comparison with the reference."""
 
-import itertools
-
 import torch
 
 import thinops
 from tests.accuracy import compare, restride
+from tests.helpers import offsets
 from thinops.reference import conv as reference
-
-
-def offsets_of(lengths, device, dtype=torch.int32):
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=dtype, device=device)
 
 
 def random(*shape, device, dtype=torch.float32):
@@ -35,7 +30,7 @@ def check_convolution(
     """Checks the outputs and every gradient. Everything but x has `other_dtype`, if given."""
     batch, _, channels = shape
     count = batch if lengths is None else len(lengths)
-    cu_seqlens = None if lengths is None else offsets_of(lengths, device)
+    cu_seqlens = None if lengths is None else offsets(lengths, device)
     other = {"device": device, "dtype": other_dtype or dtype}
     inputs = [
         random(*shape, device=device, dtype=dtype),

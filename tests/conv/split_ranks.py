@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 import thinops
-from tests.conv.problems import offsets_of, random
+from tests.conv.helpers import random
+from tests.helpers import offsets
 from thinops.compat.adapters import fla_conv
 from thinops.reference import conv as reference
 
@@ -23,7 +24,7 @@ def check(slices, width, lengths, device, convolve=None):
     shape = (1 if lengths else 2, sum(slices), 8)
     x, residual, dy = random(3, *shape, device=device)
     weight, bias = random(8, width, device=device), random(8, device=device)
-    options = {"activation": "silu", "cu_seqlens": lengths and offsets_of(lengths, device)}
+    options = {"activation": "silu", "cu_seqlens": lengths and offsets(lengths, device)}
 
     def run(function, part, **extra):
         leaves = [t.detach().requires_grad_() for t in (part(x), part(residual), weight, bias)]
@@ -44,7 +45,7 @@ def through_fla(x, weight, bias, *, cu_seqlens, process_group, **options):
     """The context that fla builds for sequences of 9, 12 and 9 tokens in slices of 10."""
     local, earlier = [([9, 1], 0), ([10], 1), ([1, 9], 11)][dist.get_rank()]
     context = SimpleNamespace(
-        group=process_group, cu_seqlens=offsets_of(local, x.device), pre_num_conv_tokens=earlier
+        group=process_group, cu_seqlens=offsets(local, x.device), pre_num_conv_tokens=earlier
     )
     return fla_conv.causal_conv1d(x, weight, bias, cp_context=context, **options)
 
@@ -58,7 +59,7 @@ def main(rank, ranks, store, device):
                 check(slices, width, lengths, device)
     if ranks == 3:
         check([10, 10, 10], 4, [9, 12, 9], device, through_fla)
-    x, weight, overrun = torch.ones(1, 10, 8), torch.ones(8, 4), offsets_of([10 * ranks + 1], "cpu")
+    x, weight, overrun = torch.ones(1, 10, 8), torch.ones(8, 4), offsets([10 * ranks + 1], "cpu")
     with pytest.raises(ValueError, match=f"cu_seqlens must stay within the {10 * ranks} tokens"):
         thinops.causal_conv1d(x, weight, cu_seqlens=overrun, process_group=dist.group.WORLD)
     dist.destroy_process_group()

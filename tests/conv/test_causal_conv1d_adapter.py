@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import thinops
 from tests.accuracy import STRIDINGS, compare, restride
-from tests.conv.problems import offsets_of, random
+from tests.conv.helpers import random
+from tests.helpers import offsets
 from thinops.compat.adapters.causal_conv1d_conv import (
     causal_conv1d_fn,
     causal_conv1d_update,
@@ -143,7 +144,7 @@ def test_update_takes_channels_first(device):
 @pytest.mark.parametrize("slots", [1, 3, 12])
 def test_varlen_states(device, dtype, slots):
     x = restride(random(30, 10, device=device, dtype=dtype), "stepped")
-    cu_seqlens = offsets_of([2, 0, 20, 5], device)
+    cu_seqlens = offsets([2, 0, 20, 5], device)
     states = causal_conv1d_varlen_states(x, cu_seqlens, slots)
     _, expected = reference.causal_conv1d(
         x[None], x.new_ones(10, slots), output_final_state=True, cu_seqlens=cu_seqlens

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import thinops
 from tests import integration
-from tests.conv.problems import offsets_of
+from tests.helpers import offsets
 from tests.processes import run_python
 
 
@@ -44,7 +44,7 @@ def test_compiles(single_rank):
     def convolve(x, weight, cu_seqlens):
         return thinops.causal_conv1d(x, weight, cu_seqlens=cu_seqlens, process_group=single_rank)[0]
 
-    inputs = torch.randn(1, 9, 8), torch.randn(8, 4), offsets_of([4, 5], "cpu")
+    inputs = torch.randn(1, 9, 8), torch.randn(8, 4), offsets([4, 5], "cpu")
     integration.assert_compiles(convolve, *inputs)
 
 

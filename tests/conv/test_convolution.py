@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import thinops
 from tests.accuracy import STRIDINGS
-from tests.conv.problems import check_convolution, offsets_of, random
+from tests.conv.helpers import check_convolution, random
+from tests.helpers import offsets
 
 DTYPES = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
 EVERYTHING = {"residual": True, "initial": True, "final": True}
@@ -114,7 +115,7 @@ def test_rows_past_the_last_offset_are_zero(device, deterministic, width, length
         bias,
         residual=residual,
         activation="silu",
-        cu_seqlens=offsets_of(lengths, device),
+        cu_seqlens=offsets(lengths, device),
     )
     dx, dresidual, dweight, dbias = torch.autograd.grad(y, leaves, dy)
     assert all((t[:, used:] == 0).all() for t in (y, dx, dresidual))
@@ -125,7 +126,7 @@ def test_rows_past_the_last_offset_are_zero(device, deterministic, width, length
 def test_a_nan_stays_within_its_taps_and_its_sequence(device, width):
     x = random(1, 60, 8, device=device)
     x[0, [10, 29]] = float("nan")
-    weight, cu_seqlens = random(8, width, device=device), offsets_of([30, 30], device)
+    weight, cu_seqlens = random(8, width, device=device), offsets([30, 30], device)
     y, _ = thinops.causal_conv1d(
         x.requires_grad_(), weight, activation="silu", cu_seqlens=cu_seqlens
     )
@@ -143,7 +144,7 @@ def test_one_gradient_alone(device, wanted, width):
         x, weight, bias, residual, state = leaves = [
             t.detach().requires_grad_(i in needed) for i, t in enumerate(inputs)
         ]
-        options = {"activation": "silu", "cu_seqlens": offsets_of([7, 11], device)}
+        options = {"activation": "silu", "cu_seqlens": offsets([7, 11], device)}
         y, _ = thinops.causal_conv1d(
             x, weight, bias, residual=residual, initial_state=state, **options
         )

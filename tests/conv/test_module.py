@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import thinops
-from tests.conv.problems import offsets_of, random
+from tests.conv.helpers import random
+from tests.helpers import offsets
 from thinops.compat.adapters import fla_conv
 from thinops.reference import conv as reference
 
@@ -40,7 +41,7 @@ def test_mask_leaves_the_input_alone(layer, device):
     assert torch.equal(x, original)
     torch.testing.assert_close(y, expected(layer, x * mask[..., None], residual=x)[0])
     with pytest.raises(ValueError, match="mask cannot be combined with cu_seqlens"):
-        layer(x[:1], mask=mask[:1], cu_seqlens=offsets_of([9], device))
+        layer(x[:1], mask=mask[:1], cu_seqlens=offsets([9], device))
     with pytest.raises(ValueError, match="mask must have shape"):
         layer(x, mask=mask[:, :1])
 
@@ -58,7 +59,7 @@ def test_mask_leaves_the_input_alone(layer, device):
 def test_only_a_decoding_step_updates_the_cache(layer, device, recording, shape, lengths, in_place):
     x, cache = random(*shape, 8, device=device), random(3, 8, 4, device=device)
     before = cache.clone()
-    options = {"output_final_state": True, "cu_seqlens": lengths and offsets_of(lengths, device)}
+    options = {"output_final_state": True, "cu_seqlens": lengths and offsets(lengths, device)}
     with torch.set_grad_enabled(recording):
         y, state = layer(x, cache=cache, **options)
     torch.testing.assert_close((y, state), expected(layer, x, initial_state=before, **options))
@@ -108,7 +109,7 @@ def test_fla_function_takes_positional_options_and_heads(device):
 
 def test_fla_reads_seq_idx(device):
     layer = fla_conv.ShortConvolution(8, 4, device=device)
-    x, cu_seqlens = random(1, 9, 8, device=device), offsets_of([4, 5], device)
+    x, cu_seqlens = random(1, 9, 8, device=device), offsets([4, 5], device)
     ids = fla_conv.prepare_sequence_ids(cu_seqlens).int()[None]
     y, _ = expected(layer, x, cu_seqlens=cu_seqlens)
     options = {"activation": "silu", "backend": "cuda", "seq_idx": ids}
@@ -132,13 +133,13 @@ def test_fla_update(device, shape):
 @pytest.mark.parametrize("inference", [False, True])
 def test_sequence_ids(device, lengths, ids, inference):
     with torch.inference_mode(inference):
-        cu_seqlens = offsets_of(lengths, device)
+        cu_seqlens = offsets(lengths, device)
         result = fla_conv.prepare_sequence_ids(cu_seqlens)
     assert (result.tolist(), result.dtype, result.device) == (ids, torch.int64, cu_seqlens.device)
 
 
 def test_sequence_ids_are_remembered_until_a_tensor_changes(device):
-    cu_seqlens = offsets_of([1, 2], device)
+    cu_seqlens = offsets([1, 2], device)
     first = fla_conv.prepare_sequence_ids(cu_seqlens)
     assert fla_conv.prepare_sequence_ids(cu_seqlens) is first
     first += 5

@@ -5,7 +5,8 @@ import torch
 
 import thinops
 from tests import integration
-from tests.conv.problems import offsets_of, random
+from tests.conv.helpers import random
+from tests.helpers import offsets
 from thinops.compat.adapters.causal_conv1d_conv import causal_conv1d_fn
 
 
@@ -37,8 +38,8 @@ def problem(function, device):
         plain: [(2, 20, 8), (8, 3)],
         channels_first: [(2, 8, 20), (8, 4)],
     }[function]
-    offsets = [offsets_of([2, 15], device)] if function is packed else []
-    return function, *(random(*shape, device=device) for shape in shapes), *offsets
+    packing = [offsets([2, 15], device)] if function is packed else []
+    return function, *(random(*shape, device=device) for shape in shapes), *packing
 
 
 each_function = pytest.mark.parametrize("function", [packed, plain, channels_first])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import thinops
 from tests.accuracy import STRIDINGS, assert_accurate, restride
-from tests.conv.problems import random
+from tests.conv.helpers import random
 from thinops.reference import conv as reference
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import thinops
 from tests.accuracy import STRIDINGS, restride
-from tests.loss.common import OPTIONS, compare_plain, option_sets, realise, targets
+from tests.loss.helpers import OPTIONS, compare_plain, option_sets, realise, targets
 from thinops.reference import loss as reference
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import thinops
-from tests.loss.common import head, trainable
+from tests.loss.helpers import head, trainable
 from thinops._extension import C
 
 

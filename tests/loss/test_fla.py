@@ -7,7 +7,7 @@ import torch
 
 import thinops
 from tests.accuracy import compare
-from tests.loss.common import head, targets
+from tests.loss.helpers import head, targets
 from thinops.compat._install import uninstall
 from thinops.reference import loss as reference
 

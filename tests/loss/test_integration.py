@@ -6,7 +6,7 @@ import torch
 
 import thinops
 from tests import integration
-from tests.loss.common import OPTIONS, budget_for, head, realise, targets, trainable
+from tests.loss.helpers import OPTIONS, budget_for, head, realise, targets, trainable
 
 # Between them, these reach every registered op and every way of forming the gradients.
 CALLS = ["logits", "logits_all", "inplace", "kept", "formed", "formed_fp16", "recomputed"]

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import thinops
 from tests.accuracy import STRIDINGS, assert_accurate, compare, restride
-from tests.loss.common import OPTIONS, budget_for, compare_linear, head, option_sets, trainable
+from tests.loss.helpers import OPTIONS, budget_for, compare_linear, head, option_sets, trainable
 from thinops._extension import C
 from thinops.reference import loss as reference
 
@@ -28,9 +28,11 @@ def test_options(device, dtype, budget, name):
 
 # Hopper's kernel takes 8192 to 262144 classes, and also forms dbias up to 131072.
 @pytest.mark.parametrize("classes", [2, 8, 8192, 50257, 131072, 131073, 262144, 262145])
-def test_vocabulary_sizes(device, dtype, classes):
+def test_vocabulary_sizes(path, device, dtype, launches, classes):
     inputs = head((3,), classes, 8, dtype, device)
     compare_linear(inputs, {"reduction": "sum"}, memory_budget=budget_for(2, inputs[2]))
+    fused = path == "sm90" and dtype != torch.float32 and 8192 <= classes <= 262144
+    assert ("fwd_bwd_sm90" in launches()) == fused
 
 
 @pytest.mark.parametrize("path", ["sm90"], indirect=True)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import thinops
 from tests import integration
-from tests.loss.common import OPTIONS, budget_for, head, realise, trainable
+from tests.loss.helpers import OPTIONS, budget_for, head, realise, trainable
 
 RANKS, CLASSES = 2, 202
 

@@ -5,7 +5,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import thinops
-from tests.loss.common import budget_for, head
+from tests.loss.helpers import budget_for, head
 
 ROWS, CLASSES, WIDTH = 64, 1000, 512
 

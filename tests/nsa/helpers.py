@@ -1,7 +1,6 @@
 """Random problems for the NSA tests."""
 
 from functools import partial
-from itertools import accumulate
 
 import torch
 
@@ -10,18 +9,8 @@ from thinops import nsa
 from thinops.reference import nsa as reference
 
 
-def qkv(device, dtype, tokens, *, rows=None, batch=1, heads=1, group=16, k=64, v=None):
-    rows = tokens if rows is None else rows
-    shapes = ((rows, heads * group, k), (tokens, heads, k), (tokens, heads, v or k))
-    return [torch.randn(batch, *shape).to(device, dtype) for shape in shapes]
-
-
 def gates(q):
     return [torch.randn(q.shape[:3]).to(q) for _ in range(3)]
-
-
-def offsets(lengths, device, dtype=torch.int32):
-    return torch.tensor([0, *accumulate(lengths)], dtype=dtype, device=device)
 
 
 def any_indices(q, k, slots, block_size):

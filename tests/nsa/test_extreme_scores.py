@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from tests.nsa.inputs import any_indices, check_select, qkv, same_indices, with_gradients
+from tests.helpers import qkv
+from tests.nsa.helpers import any_indices, check_select, same_indices, with_gradients
 from thinops import nsa
 from thinops.reference import nsa as reference
 
@@ -27,7 +28,7 @@ def small_integers(like):
 @KERNELS
 @pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
 def test_the_shapes_reach_their_kernels(path, device, launches, rows, group, block_size):
-    q, k, v = qkv(device, BF16, 170, rows=rows, group=group, k=16)
+    q, k, v = qkv(device, BF16, rows, 170, heads=group, size=16)
     function = partial(nsa.select, block_indices=same_indices(q, k, [0, 1]), block_size=block_size)
     with_gradients(function, q, k, v)
     names, hopper = launches(), path == "sm90"
@@ -41,7 +42,7 @@ def test_the_shapes_reach_their_kernels(path, device, launches, rows, group, blo
 @KERNELS
 @pytest.mark.parametrize("lead", [100, 1e4])
 def test_a_dominant_key_gives_its_value(device, dtype, rows, group, block_size, lead):
-    q, k, v = qkv(device, dtype, 170, rows=rows, group=group, k=16)
+    q, k, v = qkv(device, dtype, rows, 170, heads=group, size=16)
     q[..., 0], k[..., 0], k[:, 70, :, 0] = 4, 0, lead + 20
     v = (v * 32).round() / 32
     indices = same_indices(q, k, [0, 70 // block_size, 2 * 64 // block_size])
@@ -57,7 +58,7 @@ def test_a_dominant_key_gives_its_value(device, dtype, rows, group, block_size, 
 
 @KERNELS
 def test_an_only_key_gives_its_value(device, dtype, rows, group, block_size):
-    q, k, v = qkv(device, dtype, rows, batch=3, group=group, k=16)
+    q, k, v = qkv(device, dtype, rows, heads=group, batch=3, size=16)
     function = partial(nsa.select, block_indices=same_indices(q, k, [0]), block_size=block_size)
     o, dq, _, _ = with_gradients(function, q, k, v)
     assert torch.equal(o[:, 0], v[:, 0].expand_as(o[:, 0]))
@@ -73,7 +74,7 @@ def test_an_only_key_gives_its_value(device, dtype, rows, group, block_size):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_huge_tied_scores_share_the_weight(device, rows, group, block_size, dtype, size, sign):
     """Every row sees the same 64 keys, in one block or two."""
-    q, k, v = qkv(device, dtype, 64 + rows, rows=rows, group=group)
+    q, k, v = qkv(device, dtype, rows, 64 + rows, heads=group)
     q, k, v = q.fill_(sign * size), k.fill_(size), small_integers(v)
     indices = same_indices(q, k, list(range(64 // block_size)))
     function = partial(nsa.select, block_indices=indices, block_size=block_size)
@@ -87,7 +88,7 @@ def test_huge_tied_scores_share_the_weight(device, rows, group, block_size, dtyp
 
 def test_a_huge_score_in_a_block_that_is_not_chosen(device):
     """Hopper's dense forward computes it, before the odd rows have seen any key."""
-    q, k, v = qkv(device, BF16, 160, rows=32, group=4, k=16)
+    q, k, v = qkv(device, BF16, 32, 160, heads=4, size=16)
     q[..., 0], k[..., 0], k[:, 5, :, 0] = 2.0**60, 0, 2.0**60
     indices = (torch.arange(32, device=device) % 2).view(1, 32, 1, 1)
     o = nsa.select(q, k, v, indices)
@@ -107,7 +108,7 @@ def test_one_huge_token_gives_itself(device):
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=["bf16", "fp32"])
 def test_wide_normal_scores(device, dtype, rows, group, block_size):
     """Every other head has scores of about 1e5, so tiles mix both kinds of row."""
-    q, k, v = qkv(device, dtype, 150, rows=rows, group=group)
+    q, k, v = qkv(device, dtype, rows, 150, heads=group)
     q[:, :, ::2] *= 300
     q[:, :, 1::2] /= 300
     k *= 300
@@ -125,7 +126,7 @@ def test_wide_normal_scores(device, dtype, rows, group, block_size):
 @KERNELS
 def test_scores_on_both_sides_of_the_fused_limit(device, rows, group, block_size):
     """A shared offset moves the row max from 0 to about 1000, and leaves the softmax broad."""
-    q, k, v = qkv(device, torch.float16, 150, rows=rows, group=group, k=16)
+    q, k, v = qkv(device, torch.float16, rows, 150, heads=group, size=16)
     q[..., 0], k[..., 0] = torch.linspace(0, 50, group), 60
     check_select(q, k, v, any_indices(q, k, 3, block_size), block_size=block_size)
 

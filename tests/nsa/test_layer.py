@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.nsa.inputs import gates, offsets, qkv
+from tests.helpers import offsets, qkv
+from tests.nsa.helpers import gates
 from thinops import nn, nsa
 from thinops.compat.adapters import fla_nsa
 from thinops.reference import nsa as reference
@@ -159,7 +160,7 @@ def test_flas_layer_decodes(masked):
 
 
 def test_flas_functions():
-    q, k, v = qkv("cpu", torch.float32, 120, group=2, k=8)
+    q, k, v = qkv("cpu", torch.float32, 120, size=8)
     g, cu_seqlens = gates(q), offsets([100, 20], "cpu")
     counts = torch.randint(1, 6, (1, 120, 1))
     arguments = (q, k, v, *g, None, counts, 16, 9, 0.5, cu_seqlens)
@@ -252,7 +253,7 @@ def test_backward_twice_through_mean_pooling(device, packed):
 
 
 def test_more_block_counts_than_blocks_cost_nothing(device):
-    q, k, v = qkv(device, torch.bfloat16, 64, group=2, k=16)
+    q, k, v = qkv(device, torch.bfloat16, 64, size=16)
     inputs = q, k, v, *gates(q)
     expected = fla_nsa.parallel_nsa(*inputs, block_counts=4, block_size=16)
     for counts in (2**50, torch.full((1, 64, 1), 2**50, device=device)):  # beyond any memory

@@ -8,7 +8,8 @@ import torch
 import thinops
 from tests import integration
 from tests.accuracy import compare, restride
-from tests.nsa.inputs import any_indices, gates, noise, offsets, qkv, with_gradients
+from tests.helpers import offsets, qkv
+from tests.nsa.helpers import any_indices, gates, noise, with_gradients
 from thinops import nsa
 from thinops.reference import nsa as reference
 
@@ -32,19 +33,19 @@ def check(q, k, v, *gate_values, count=4, block_size=16, window_size=10, counts=
 
 
 def test_all_branches(device, dtype):
-    q, k, v = qkv(device, dtype, 130, rows=24, batch=2, heads=2, group=2, k=32, v=40)
+    q, k, v = qkv(device, dtype, 24, 130, heads=4, kv_heads=2, batch=2, size=32, v_size=40)
     check(q, k, v, *gates(q), scale=0.3)
 
 
 @pytest.mark.parametrize("width", [20, 136])
 def test_gated_sums_of_odd_widths_with_strided_gates(device, width):
-    q, k, v = qkv(device, BF16, 100, rows=12, group=9, k=16, v=width)
+    q, k, v = qkv(device, BF16, 12, 100, heads=9, size=16, v_size=width)
     check(q, k, v, *(restride(g, "stepped") for g in gates(q)))
 
 
 @pytest.mark.parametrize("present", ["cmp", "slc", "swa", "cmp swa"])
 def test_some_gates_with_given_indices(device, present):
-    q, k, v = qkv(device, BF16, 50, group=2, k=16)
+    q, k, v = qkv(device, BF16, 50, size=16)
     chosen = [
         g if name in present else None
         for name, g in zip(("cmp", "slc", "swa"), gates(q), strict=True)
@@ -58,7 +59,7 @@ def test_some_gates_with_given_indices(device, present):
 @pytest.mark.parametrize("wanted", range(6), ids=["q", "k", "v", "g_cmp", "g_slc", "g_swa"])
 @pytest.mark.parametrize("width", [16, 20])
 def test_one_gradient_alone_with_gates_of_either_sign(device, wanted, width):
-    q, k, v = qkv(device, BF16, 70, rows=20, group=2, k=width)
+    q, k, v = qkv(device, BF16, 20, 70, size=width)
     inputs = [q, k, v, *(4 * gate - 2 for gate in gates(q))]
     options = {"block_indices": any_indices(q, k, 2, 16), "block_size": 16, "window_size": 7}
 
@@ -73,7 +74,7 @@ def test_one_gradient_alone_with_gates_of_either_sign(device, wanted, width):
 
 
 def test_counts_per_row(device):
-    q, k, v = qkv(device, BF16, 120, rows=20, group=2, k=16)
+    q, k, v = qkv(device, BF16, 20, 120, size=16)
     counts = torch.randint(0, 7, (1, 20, 1)).to(device)
     o = check(q, k, v, *(g := gates(q)), count=6, counts=counts)
     options = SMALL | {"block_counts": counts}
@@ -81,13 +82,13 @@ def test_counts_per_row(device):
 
 
 def test_a_pair_of_offsets(device, dtype):
-    q, k, v = qkv(device, dtype, 140, rows=24, group=3, k=16)
+    q, k, v = qkv(device, dtype, 24, 140, heads=3, size=16)
     pair = (offsets([0, 1, 0, 20], device), offsets([0, 33, 2, 100], device))
     check(q, k, v, *gates(q), cu_seqlens=pair)
 
 
 def test_packed_documents_equal_each_alone(device):
-    q, k, v = qkv(device, BF16, 64)
+    q, k, v = qkv(device, BF16, 64, heads=16)
     inputs, incoming = (q, k, v, *gates(q)), torch.randn_like(q)
     function = partial(thinops.parallel_nsa, block_size=32, window_size=8)
     packed = partial(function, cu_seqlens=offsets([33, 31], device))
@@ -99,7 +100,7 @@ def test_packed_documents_equal_each_alone(device):
 
 
 def test_rows_past_the_last_offset_are_zero(device, dtype, deterministic):
-    q, k, v = qkv(device, dtype, 8, group=3, k=16)
+    q, k, v = qkv(device, dtype, 8, heads=3, size=16)
     inputs = (q, k, v, *gates(q))
     for x in inputs:
         x[:, 6:] = torch.nan
@@ -109,7 +110,7 @@ def test_rows_past_the_last_offset_are_zero(device, dtype, deterministic):
 
 
 def test_one_query_equals_the_last_row(device):
-    q, k, v = qkv(device, BF16, 130)
+    q, k, v = qkv(device, BF16, 130, heads=16)
     g = gates(q)
     function = partial(thinops.parallel_nsa, window_size=20)
     last = function(q[:, -1:], k, v, *(x[:, -1:] for x in g))
@@ -117,7 +118,7 @@ def test_one_query_equals_the_last_row(device):
 
 
 def test_later_keys_leave_earlier_rows_bit_for_bit(device, dtype):
-    q, k, v = qkv(device, dtype, 120, rows=40, group=2, k=16)
+    q, k, v = qkv(device, dtype, 40, 120, size=16)
     g = gates(q)
     before = thinops.parallel_nsa(q, k, v, *g, **SMALL)
     k[:, 101:], v[:, 101:] = 5 * torch.randn_like(k[:, 101:]), 7
@@ -127,8 +128,8 @@ def test_later_keys_leave_earlier_rows_bit_for_bit(device, dtype):
 
 
 def test_a_compressor_of_the_callers(device):
-    q, k, v = qkv(device, torch.float32, 40, group=2, k=16)
-    _, k_blocks, v_blocks = qkv(device, torch.float32, 2, k=16)
+    q, k, v = qkv(device, torch.float32, 40, size=16)
+    _, k_blocks, v_blocks = qkv(device, torch.float32, 2, heads=16, size=16)
     g = gates(q)[0]
 
     def theirs(q, k, v, g, k_blocks, v_blocks):
@@ -143,12 +144,12 @@ def test_a_compressor_of_the_callers(device):
 
 
 def test_wider_gates_promote_the_output(device):
-    q, k, v = qkv(device, BF16, 40, group=2, k=16)
+    q, k, v = qkv(device, BF16, 40, size=16)
     assert check(q, k, v, *(g.float() for g in gates(q))).dtype == torch.float32
 
 
 def test_autocast(device):
-    q, k, v = qkv(device, torch.float32, 40, group=2, k=16)
+    q, k, v = qkv(device, torch.float32, 40, size=16)
     inputs = (q, k, v, *gates(q))
     with torch.autocast(device.type, BF16):
         o = thinops.parallel_nsa(*inputs, **SMALL)
@@ -157,7 +158,7 @@ def test_autocast(device):
 
 @pytest.mark.parametrize("shape", [(0, 5, 5), (1, 0, 5), (1, 5, 0), (1, 0, 0)], ids=str)
 def test_empty_tensors(device, deterministic, shape):
-    q, k, v = qkv(device, BF16, shape[2], rows=shape[1], batch=shape[0], group=2, k=8)
+    q, k, v = qkv(device, BF16, shape[1], shape[2], batch=shape[0], size=8)
     results = with_gradients(partial(thinops.parallel_nsa, **SMALL), q, k, v, *gates(q))
     assert results[0].shape == q.shape and not any(x.any() for x in results)
 
@@ -167,7 +168,7 @@ def packed_call(q, k, v, g_cmp, g_slc, g_swa, cu_seqlens):
 
 
 def packed_inputs(device):
-    q, k, v = qkv(device, torch.float32, 90, group=2, k=16)
+    q, k, v = qkv(device, torch.float32, 90, size=16)
     return q, k, v, *gates(q), offsets([85, 5], device)
 
 
@@ -186,7 +187,7 @@ def test_integration(device, check_integration):
 
 @pytest.mark.parametrize("path", ["cpu"], indirect=True)
 def test_selection_compiles_with_dynamic_shapes(device):
-    q, k, v = qkv(device, torch.float32, 40, group=2, k=16)
+    q, k, v = qkv(device, torch.float32, 40, size=16)
     indices = any_indices(q, k, 3, 64)
     integration.assert_compiles(nsa.select, q, k, v, indices, dynamic=True)
 
@@ -201,14 +202,14 @@ def test_graph_replay(device, deterministic):
 @pytest.mark.gpu
 @pytest.mark.parametrize("path", ["sm90"], indirect=True)
 def test_all_branches_at_a_models_size(device):
-    q, k, v = qkv(device, BF16, 2100, heads=2, k=128)
+    q, k, v = qkv(device, BF16, 2100, heads=32, kv_heads=2, size=128)
     check(q, k, v, *gates(q), count=16, block_size=64, window_size=512)
 
 
 @pytest.mark.parametrize("group", [2, 16])
 @pytest.mark.parametrize("spoiled", [slice(0, 75), slice(75, 150)], ids=["first", "second"])
 def test_a_document_of_nans_leaves_its_neighbour_alone(device, group, spoiled):
-    q, k, v = qkv(device, torch.bfloat16, 150, group=group, k=16)
+    q, k, v = qkv(device, torch.bfloat16, 150, heads=group, size=16)
     inputs, dout = [q, k, v, *gates(q)], torch.randn_like(q)
     options = {"block_size": 16, "block_counts": 4, "window_size": 20}
     function = partial(thinops.parallel_nsa, cu_seqlens=offsets([75, 75], device), **options)
@@ -251,26 +252,26 @@ def ints(*shape):
     ],
 )
 def test_errors(change, error, message):
-    q, k, v = qkv("cpu", torch.float32, 8, heads=2, group=2, k=16)
+    q, k, v = qkv("cpu", torch.float32, 8, heads=4, kv_heads=2, size=16)
     with pytest.raises(error, match=message):
         thinops.parallel_nsa(**{"q": q, "k": k, "v": v, "block_indices": ints(1, 8, 2, 1)} | change)
 
 
 def test_too_few_pooled_keys():
-    q, k, v = qkv("cpu", torch.float32, 1, rows=40, group=2, k=16)
+    q, k, v = qkv("cpu", torch.float32, 40, 1, size=16)
     with pytest.raises(ValueError, match="each of the 2 complete blocks"):
         nsa.compress(q, k, v, block_size=16)
 
 
 @pytest.mark.parametrize("part", [lambda q, k: nsa.compress(q, k, k), nsa.topk])
 def test_decoding_with_the_parts_needs_the_keys_length(part):
-    q, k, _ = qkv("cpu", torch.float32, 130, rows=1, group=2, k=16)
+    q, k, _ = qkv("cpu", torch.float32, 1, 130, size=16)
     with pytest.raises(ValueError, match="pass tokens"):
         part(q, nsa.pool(k))
 
 
 def test_compression_names_the_callers_tensors():
-    q, k, v = qkv("cpu", torch.float32, 130, group=2, k=16)
+    q, k, v = qkv("cpu", torch.float32, 130, size=16)
     g = torch.ones(1, 130, 2)
     with pytest.raises(TypeError, match="q must be float16, bfloat16 or float32"):
         thinops.parallel_nsa(q.double(), k.double(), v.double(), g)
@@ -279,7 +280,7 @@ def test_compression_names_the_callers_tensors():
 
 
 def test_pooled_tensors_must_match_the_call():
-    q, k, v = qkv("cpu", torch.float32, 130, group=2, k=16)
+    q, k, v = qkv("cpu", torch.float32, 130, size=16)
     step = partial(thinops.parallel_nsa, q, k, v, torch.ones(1, 130, 2))
     keys, values = nsa.pool(k), nsa.pool(v)
     assert torch.equal(step(pooled=(keys[:, :2], values[:, :2])), step())

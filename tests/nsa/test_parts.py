@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.accuracy import STRIDINGS, compare, restride
-from tests.nsa.inputs import noise, offsets, qkv
+from tests.helpers import offsets, qkv
+from tests.nsa.helpers import noise
 from thinops import nsa
 from thinops.reference import nsa as reference
 
@@ -39,12 +40,12 @@ def test_packed_pool(device, dtype, deterministic, lengths):
 
 
 def test_compression_with_wide_values(device):
-    q, k, v = qkv(device, torch.float32, 3, rows=48, k=16, v=256)
+    q, k, v = qkv(device, torch.float32, 48, 3, heads=16, size=16, v_size=256)
     compare(*both("compress", tokens=48, block_size=16, return_lse=True), q, k, v)
 
 
 def test_packed_compression(device):
-    q, k, v = qkv(device, BF16, 120, rows=50, group=2, k=16)
+    q, k, v = qkv(device, BF16, 50, 120, size=16)
     pair = (offsets([40, 0, 9], device), offsets([40, 7, 70], device))
     k, v = (nsa.pool(x, block_size=16, cu_seqlens=pair[1]) for x in (k, v))
     _, theirs = both("compress", tokens=120, block_size=16, cu_seqlens=pair)
@@ -72,19 +73,19 @@ def check_topk(q, k, tokens, count, **options):
 
 @pytest.mark.parametrize("rows", [1, 70])
 def test_topk(device, dtype, rows):
-    q, k, _ = qkv(device, dtype, 75, rows=rows, batch=2, heads=2, group=3, k=20)
+    q, k, _ = qkv(device, dtype, rows, 75, heads=6, kv_heads=2, batch=2, size=20)
     check_topk(q, k, 1190, 5, block_size=16, scale=0.4)
 
 
 @pytest.mark.parametrize("size", [128, 192, 256])
 def test_topk_head_sizes(device, size):
-    q, k, _ = qkv(device, BF16, 9, rows=9, group=2, k=size)
+    q, k, _ = qkv(device, BF16, 9, 9, size=size)
     check_topk(restride(q, "stepped"), restride(k, "misaligned"), 1100, 6, block_size=128)
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 90, 130])
 def test_topk_counts(device, count):
-    q, k, _ = qkv(device, BF16, 100, rows=9, group=2, k=16)
+    q, k, _ = qkv(device, BF16, 9, 100, size=16)
     check_topk(q, k, 1600, count, block_size=16)
 
 
@@ -98,14 +99,14 @@ def test_topk_counts(device, count):
 def test_packed_topk(device, deterministic, lengths, group, count, dtype):
     torch.manual_seed(0)
     rows, tokens = zip(*lengths, strict=True)
-    q, k, _ = qkv(device, dtype, sum(tokens) + 2, rows=sum(rows) + 2, group=group, k=16)
+    q, k, _ = qkv(device, dtype, sum(rows) + 2, sum(tokens) + 2, heads=group, size=16)
     pair = (offsets(rows, device), offsets(tokens, device))
     pooled = nsa.pool(k, block_size=16, cu_seqlens=pair[1])
     check_topk(q, pooled, k.shape[1], count, block_size=16, cu_seqlens=pair)
 
 
 def test_topk_for_packed_decoding(device, dtype):
-    q, k, _ = qkv(device, dtype, 300, rows=2, group=5, k=20)
+    q, k, _ = qkv(device, dtype, 2, 300, heads=5, size=20)
     pair = (offsets([1, 0, 1], device), offsets([170, 20, 110], device))
     check_topk(
         q, nsa.pool(k, block_size=16, cu_seqlens=pair[1]), 300, 5, block_size=16, cu_seqlens=pair
@@ -113,7 +114,7 @@ def test_topk_for_packed_decoding(device, dtype):
 
 
 def test_topk_of_a_short_sequence(device):
-    q, k, _ = qkv(device, BF16, 100)
+    q, k, _ = qkv(device, BF16, 100, heads=16)
     expected = torch.full((1, 100, 1, 16), -1, dtype=torch.int32)
     expected[..., 0], expected[:, 64:, :, 1] = 0, 1
     assert torch.equal(nsa.topk(q, nsa.pool(k)).cpu(), expected)
@@ -121,7 +122,7 @@ def test_topk_of_a_short_sequence(device):
 
 @pytest.mark.parametrize("value", [0.0, float("nan")])
 def test_ties_go_to_the_lower_block(device, dtype, value):
-    q, k, _ = qkv(device, dtype, 80, rows=10, group=2, k=8)
+    q, k, _ = qkv(device, dtype, 10, 80, size=8)
     lse = q.new_zeros(q.shape[:3], dtype=torch.float32)
     indices = nsa.topk(q.fill_(value), k, 1280, lse, block_counts=6, block_size=16)
     assert (indices.cpu() == torch.tensor([0, 78, 79, 1, 2, 3])).all()
@@ -130,5 +131,5 @@ def test_ties_go_to_the_lower_block(device, dtype, value):
 @pytest.mark.gpu
 @pytest.mark.parametrize("path", ["sm90"], indirect=True)
 def test_topk_in_several_chunks(device):
-    q, k, _ = qkv(device, BF16, 4096, rows=9000, heads=2, group=2, k=32)
+    q, k, _ = qkv(device, BF16, 9000, 4096, heads=4, kv_heads=2, size=32)
     check_topk(q, k, 65536, 16, block_size=16)

@@ -9,15 +9,8 @@ from hypothesis import strategies as st
 
 import thinops
 from tests.accuracy import STRIDINGS, assert_accurate, compare, restride
-from tests.nsa.inputs import (
-    any_indices,
-    check_select,
-    noise,
-    offsets,
-    qkv,
-    same_indices,
-    with_gradients,
-)
+from tests.helpers import offsets, qkv
+from tests.nsa.helpers import any_indices, check_select, noise, same_indices, with_gradients
 from thinops import nsa
 from thinops.reference.attention import attention
 
@@ -25,19 +18,19 @@ BF16 = torch.bfloat16
 
 
 def test_dtypes(device, dtype):
-    q, k, v = qkv(device, dtype, 150, rows=30, batch=2, heads=2, group=4)
+    q, k, v = qkv(device, dtype, 30, 150, heads=8, kv_heads=2, batch=2)
     check_select(q, k, v, any_indices(q, k, 3, 64))
 
 
 @pytest.mark.parametrize("block_size", [16, 32, 64, 128])
 def test_block_sizes(device, block_size):
-    q, k, v = qkv(device, BF16, 2 * block_size + 20, rows=40)
+    q, k, v = qkv(device, BF16, 40, 2 * block_size + 20, heads=16)
     check_select(q, k, v, any_indices(q, k, 3, block_size).int(), block_size=block_size)
 
 
 @pytest.mark.parametrize("group", [1, 3, 8, 9, 20, 32, 33])
 def test_group_sizes(device, group):
-    q, k, v = qkv(device, torch.float16, 75, rows=35, heads=2, group=group, k=32)
+    q, k, v = qkv(device, torch.float16, 35, 75, heads=2 * group, kv_heads=2, size=32)
     check_select(q, k, v, any_indices(q, k, 2, 32), block_size=32)
 
 
@@ -46,13 +39,13 @@ def test_group_sizes(device, group):
 )
 @pytest.mark.parametrize(("dtype", "group"), [(BF16, 5), (BF16, 16), (torch.float32, 2)], ids=str)
 def test_head_sizes(device, dtype, group, sizes):
-    q, k, v = qkv(device, dtype, 80, rows=21, group=group, k=sizes[0], v=sizes[1])
+    q, k, v = qkv(device, dtype, 21, 80, heads=group, size=sizes[0], v_size=sizes[1])
     check_select(q, k, v, any_indices(q, k, 3, 64))
 
 
 @pytest.mark.parametrize(("slots", "group"), [(0, 4), (1, 16), (17, 4), (37, 16)])
 def test_slot_counts(device, slots, group):
-    q, k, v = qkv(device, BF16, 700, rows=18, group=group, k=16)
+    q, k, v = qkv(device, BF16, 18, 700, heads=group, size=16)
     check_select(q, k, v, any_indices(q, k, slots, 16), block_size=16)
 
 
@@ -61,14 +54,18 @@ def test_slot_counts(device, slots, group):
     [(16, (128, 128), 64, 280, 110), (7, (60, 100), 64, 430, 160), (20, (16, 8), 128, 650, 230)],
     ids=str,
 )
-def test_rows_on_both_sides_of_the_dense_limit(device, group, sizes, block_size, tokens, rows):
+def test_rows_on_both_sides_of_the_dense_limit(
+    path, device, launches, group, sizes, block_size, tokens, rows
+):
     """With one slot, Hopper's forward turns from dense to gathering within the first 15 rows."""
-    q, k, v = qkv(device, BF16, tokens, rows=rows, group=group, k=sizes[0], v=sizes[1])
+    q, k, v = qkv(device, BF16, rows, tokens, heads=group, size=sizes[0], v_size=sizes[1])
     check_select(q, k, v, any_indices(q, k, 1, block_size), block_size=block_size)
+    names = launches()
+    assert ("select_fwd_dense_sm90" in names and "select_sm90" in names) == (path == "sm90")
 
 
 def test_packed_documents_among_nans(device):
-    q, k, v = qkv(device, BF16, 500, rows=170, group=8, k=16)
+    q, k, v = qkv(device, BF16, 170, 500, heads=8, size=16)
     indices = any_indices(q, k[:, :200], 1, 64)
     pair = (offsets([70, 0, 90], device), offsets([65, 10, 410], device))
     function = partial(nsa.select, block_indices=indices, cu_seqlens=pair)
@@ -82,7 +79,7 @@ def test_packed_documents_among_nans(device):
 @pytest.mark.parametrize("lengths", [[33, 31], [33]], ids=str)
 def test_a_nan_stays_in_its_document(device, group, block_size, lengths):
     """The first document has an odd length, and every one of its rows sees the NaN."""
-    q, k, v = qkv(device, BF16, 64, group=group, k=16)
+    q, k, v = qkv(device, BF16, 64, heads=group, size=16)
     options = {"block_size": block_size, "cu_seqlens": offsets(lengths, device)}
     function = partial(nsa.select, block_indices=same_indices(q, k, [0]), **options)
     expected = with_gradients(function, q, k, v)
@@ -92,30 +89,30 @@ def test_a_nan_stays_in_its_document(device, group, block_size, lengths):
 
 
 def test_packed_documents_that_are_all_dense(device, deterministic):
-    q, k, v = qkv(device, BF16, 100, group=4, k=16)
+    q, k, v = qkv(device, BF16, 100, heads=4, size=16)
     check_select(q, k, v, any_indices(q, k, 3, 64), cu_seqlens=offsets([70, 30], device))
 
 
 def test_many_blocks_of_64(device):
     """The union of the tokens' blocks goes round the ring several times."""
-    q, k, v = qkv(device, BF16, 2500, rows=17, k=128)
+    q, k, v = qkv(device, BF16, 17, 2500, heads=16, size=128)
     check_select(q, k, v, any_indices(q, k, 5, 64))
 
 
 def test_more_blocks_than_shared_memory_can_count(device):
-    q, k, v = qkv(device, BF16, 16 * 17000, rows=3, group=2, k=8)
+    q, k, v = qkv(device, BF16, 3, 16 * 17000, size=8)
     check_select(q, k, v, same_indices(q, k, [16999, 5, 16383, 16384]), block_size=16)
 
 
 @pytest.mark.parametrize("scale", [-0.3, 0.0, 4.0])
 def test_scales(device, dtype, scale):
-    q, k, v = qkv(device, dtype, 70, rows=20, group=4, k=16)
+    q, k, v = qkv(device, dtype, 20, 70, heads=4, size=16)
     check_select(q, k, v, any_indices(q, k, 3, 16), scale=scale, block_size=16)
 
 
 @pytest.mark.parametrize("striding", STRIDINGS[1:])
 def test_strides(device, dtype, striding):
-    q, k, v = qkv(device, dtype, 40, rows=9, batch=2, heads=2, group=3, k=24)
+    q, k, v = qkv(device, dtype, 9, 40, heads=6, kv_heads=2, batch=2, size=24)
     indices, incoming = any_indices(q, k, 2, 16), torch.randn_like(q)
     results = [
         with_gradients(
@@ -140,7 +137,7 @@ def test_strides(device, dtype, striding):
 def test_any_packing(device, lengths, spare, group, slots, block_size, dtype):
     torch.manual_seed(0)
     rows, tokens = zip(*lengths, strict=True)
-    q, k, v = qkv(device, dtype, sum(tokens) + spare, rows=sum(rows) + spare, group=group, k=16)
+    q, k, v = qkv(device, dtype, sum(rows) + spare, sum(tokens) + spare, heads=group, size=16)
     indices = any_indices(q, k[:, : max(tokens)], slots, block_size)
     counts = torch.randint(-1, slots + 3, indices.shape[:3]).to(device)
     pair = (offsets(rows, device), offsets(tokens, device, torch.int64))
@@ -150,20 +147,20 @@ def test_any_packing(device, lengths, spare, group, slots, block_size, dtype):
 
 @pytest.mark.parametrize("shape", [(0, 5, 5), (1, 0, 5), (1, 5, 0), (1, 30, 9)], ids=str)
 def test_empty_tensors_and_more_queries_than_keys(device, dtype, deterministic, shape):
-    q, k, v = qkv(device, dtype, shape[2], rows=shape[1], batch=shape[0], group=2, k=8)
+    q, k, v = qkv(device, dtype, shape[1], shape[2], batch=shape[0], size=8)
     check_select(q, k, v, same_indices(q, k, [0]), noise(dtype))
 
 
 @pytest.mark.parametrize("query_heads", [2, 8, 14, 40])
 def test_all_blocks_give_causal_attention(device, query_heads):
-    q, k, v = qkv(device, BF16, 128, heads=2, group=query_heads // 2)
+    q, k, v = qkv(device, BF16, 128, heads=query_heads, kv_heads=2)
     ours = partial(thinops.parallel_nsa, block_indices=same_indices(q, k, [0, 1]))
     compare(ours, partial(attention, causal=True), q, k, v)
 
 
 @pytest.mark.parametrize("padding", [-1, 70, -(2**40), 2**32, 2**62])
 def test_padding_is_skipped(device, padding):
-    q, k, v = qkv(device, BF16, 70, rows=12)
+    q, k, v = qkv(device, BF16, 12, 70, heads=16)
     ones = q.new_ones(()).expand_as(q)
     results = [
         with_gradients(
@@ -175,7 +172,7 @@ def test_padding_is_skipped(device, padding):
 
 
 def test_a_duplicate_adds_ln_2(device):
-    q, k, v = qkv(device, BF16, 128, rows=40)
+    q, k, v = qkv(device, BF16, 40, 128, heads=16)
     bias = torch.tensor([2.0] * 64 + [1.0] * 64, device=device).double().log()
     compare(
         partial(nsa.select, block_indices=same_indices(q, k, [0, 0, 1])),
@@ -185,7 +182,7 @@ def test_a_duplicate_adds_ln_2(device):
 
 
 def test_an_integer_count_does_not_cut_given_indices(device):
-    q, k, v = qkv(device, BF16, 48, rows=10, k=16)
+    q, k, v = qkv(device, BF16, 10, 48, heads=16, size=16)
     options = {"block_indices": same_indices(q, k, [0, 1, 2]), "block_size": 16}
     ours = partial(thinops.parallel_nsa, block_counts=1, **options)
     compare(ours, partial(attention, causal=True), q, k, v)
@@ -193,7 +190,7 @@ def test_an_integer_count_does_not_cut_given_indices(device):
 
 @pytest.mark.parametrize("wanted", range(3))
 def test_one_gradient_at_a_time(device, dtype, wanted):
-    inputs = qkv(device, dtype, 40, rows=10, group=4, k=16)
+    inputs = qkv(device, dtype, 10, 40, heads=4, size=16)
     function = partial(nsa.select, block_indices=any_indices(*inputs[:2], 2, 16), block_size=16)
     incoming = torch.randn_like(inputs[0])
     expected = with_gradients(function, *inputs, incoming=incoming)[1 + wanted]
@@ -203,14 +200,14 @@ def test_one_gradient_at_a_time(device, dtype, wanted):
 
 
 def test_deterministic_mode_is_right(device, dtype, deterministic):
-    q, k, v = qkv(device, dtype, 100, heads=2, group=3, k=16)
+    q, k, v = qkv(device, dtype, 100, heads=6, kv_heads=2, size=16)
     check_select(q, k, v, any_indices(q, k, 5, 16), block_size=16)
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=["bf16", "fp32"])
 def test_deterministic_mode_repeats(device, dtype, deterministic):
-    q, k, v = qkv(device, dtype, 3000 if device.type == "cuda" else 200, heads=2)
+    q, k, v = qkv(device, dtype, 3000 if device.type == "cuda" else 200, heads=32, kv_heads=2)
     function = partial(nsa.select, block_indices=any_indices(q, k, 8, 64))
     first, *others = (with_gradients(function, q, k, v) for _ in range(3))
     for other in others:
@@ -219,7 +216,7 @@ def test_deterministic_mode_repeats(device, dtype, deterministic):
 
 def test_several_windows(device):
     """Wide groups and heads make the windows short."""
-    q, k, v = qkv(device, BF16, 130, heads=1, group=128, k=256)
+    q, k, v = qkv(device, BF16, 130, heads=128, size=256)
     indices = torch.where(torch.rand(1, 130, 1, 1) < 0.1, 0, -1).to(device)
     check_select(q, k, v, indices, block_size=16)
 
@@ -237,7 +234,7 @@ def test_backward_over_many_blocks(device):
 
 
 def test_bad_offsets_stay_in_bounds(device, dtype, path):
-    q, k, v = qkv(device, dtype, 100, group=4, k=16)
+    q, k, v = qkv(device, dtype, 100, heads=4, size=16)
     indices = any_indices(q, k, 2, 64)
     for values in ([0, 80, 10, 100], [-9, 20, 999], [30, 0, 100, 0, 100]):
         cu_seqlens = torch.tensor(values, device=device)
@@ -295,11 +292,11 @@ class TestLarge:
 
     def test_long_lists(self, device):
         """Every token chooses from few blocks, so lists are cut into many items."""
-        q, k, v = qkv(device, BF16, 2048, heads=2, k=128)
+        q, k, v = qkv(device, BF16, 2048, heads=32, kv_heads=2, size=128)
         check_select(q, k, v, any_indices(q, k[:, :256], 4, 64))
 
     def test_rows_past_element_2_to_the_31(self, device):
-        q, k, v = qkv(device, BF16, 65)
+        q, k, v = qkv(device, BF16, 65, heads=16)
         memory = q.new_empty(65, 2**25 + 64)
         far = memory[None, :, :1024].unflatten(2, (16, 64)).copy_(q)
         function = partial(nsa.select, block_indices=same_indices(q, k, [0, 1]))
