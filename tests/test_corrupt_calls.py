@@ -157,6 +157,8 @@ def test_spoiled_calls_are_refused_or_harmless(device, deterministic, name, monk
         right = copies(args)
         accepted, outputs = run(entry, right)
         assert accepted
+        if args.get("accumulate"):  # the sum may happen to gain nothing
+            outputs |= {"dq", "dk", "dv"}
         fresh = {name for name in outputs if is_unwritten(args[name])}
         absent = {name for name, arg in args.items() if arg is None}
         refused = 0
