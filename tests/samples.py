@@ -48,6 +48,21 @@ def attention_packed(make):
     return lambda *qkv: thinops.attention(*qkv, causal=True, cu_seqlens=offsets), make.qkv()
 
 
+def attention_cached(make):
+    options = {"cu_seqlens": make.offsets(), "key_lengths": make.indices([11, 0, 17])}
+
+    def function(q, k, v, mask, sinks):
+        return thinops.attention(q, k, v, mask=mask, sinks=sinks, **options)
+
+    return function, make.qkv() + make.values((T, T), (4,))
+
+
+def attention_paged(make):
+    cache = {"key_lengths": make.indices([T]), "page_table": make.indices([[4, 0, 2]])}
+    inputs = make.values((1, 7, 4, 64), (5, 16, 2, 64), (5, 16, 2, 64))
+    return lambda *qkv: thinops.attention(*qkv, causal=True, **cache), inputs
+
+
 def nsa_all_branches(make):
     options = {"block_counts": 3, "block_size": 16, "window_size": 5, "cu_seqlens": make.offsets()}
     gates = make.values(*[(1, T, 4)] * 3)
@@ -118,6 +133,7 @@ def linear_cross_entropy(make):
 DIFFERENTIABLE = {
     "attention masked": attention_masked,
     "attention packed": attention_packed,
+    "attention cached": attention_cached,
     "nsa": nsa_all_branches,
     "nsa select": nsa_select,
     "sdd": product("sdd", (2, 1, 32, 24), (2, 1, 24, 48)),
@@ -128,7 +144,7 @@ DIFFERENTIABLE = {
     "cross entropy": cross_entropy,
     "linear loss": linear_cross_entropy,
 }
-SAMPLES = DIFFERENTIABLE | {"conv update": conv_update}
+SAMPLES = DIFFERENTIABLE | {"attention paged": attention_paged, "conv update": conv_update}
 
 
 def evaluate(function, inputs, backward=True):

@@ -2,13 +2,14 @@
 
 import csv
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from benchmarks import __main__ as command_line
-from benchmarks.harness import Ceiling, relative_error, with_backward
+from benchmarks.harness import Bench, Ceiling, relative_error, with_backward
 from benchmarks.report import OURS, Row
 from benchmarks.timing import Timing
 
@@ -66,6 +67,28 @@ def test_wrong_result_is_not_timed(run_toy, factor):
     status, lines = run_toy(body)
     assert status == 1 and len(lines) == 2
     assert all("wrong result" in line["failure"] and not line.get("ms") for line in lines)
+
+
+def test_contenders_take_turns():
+    calls = []
+    ours, peer, ceiling = (partial(calls.append, name) for name in "opc")
+    options = {"peers": {"peer": peer}, "ceiling": Ceiling("copy", ceiling)}
+    row = Bench("cpu", budget_ms=0).compare("forward", ours, check=lambda _: 0, **options)
+    assert "".join(calls).endswith("opc" * 3)
+    assert list(row.timings) == [OURS, "peer"] and row.ceiling_ms is not None
+
+
+def test_a_case_that_cannot_be_set_up_costs_no_other():
+    bench = Bench("cpu", budget_ms=0)
+
+    def body(bench, case):
+        doubling(bench, torch.ones(8 // case["N"]))
+
+    bench.run_cases("double", body, gpu=[], cpu=[{"N": 0}, {"N": 1}])
+    assert [(row.case, OURS in row.failures) for row in bench.rows] == [
+        ("N=0", True),
+        ("N=1", False),
+    ]
 
 
 def test_selection(run_toy):

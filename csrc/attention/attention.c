@@ -19,8 +19,10 @@ static Status check_operands(const AttentionParams *p) {
   TRY(check_same_dtype(&p->k, &p->q));
   TRY(check_same_dtype(&p->v, &p->q));
   TRY(CHECK_SHAPE(&p->q, "[B, TQ, HQ, K]", ANY_SIZE, ANY_SIZE, ANY_SIZE, ANY_SIZE));
-  TRY(CHECK_SHAPE(&p->k, "[B, TK, H, K]", q[0], ANY_SIZE, ANY_SIZE, q[3]));
-  TRY(CHECK_SHAPE(&p->v, "[B, TK, H, V]", q[0], k[1], k[2], ANY_SIZE));
+  const bool paged = given(&p->page_table);
+  TRY(CHECK_SHAPE(&p->k, paged ? "[N, page, H, K]" : "[B, TK, H, K]", paged ? ANY_SIZE : q[0],
+                  ANY_SIZE, ANY_SIZE, q[3]));
+  TRY(CHECK_SHAPE(&p->v, paged ? "[N, page, H, V]" : "[B, TK, H, V]", k[0], k[1], k[2], ANY_SIZE));
   REQUIRE(k[2] > 0 ? q[2] % k[2] == 0 : q[2] == 0,
           "the heads of q must be a multiple of the heads of k, got %" PRId64 " and %" PRId64, q[2],
           k[2]);
@@ -53,12 +55,11 @@ static Status check_packing(AttentionParams *p, const Call *call) {
   REQUIRE(given(&p->cu_cmp) == given(&p->cu_q),
           "pooled keys need cu_cmp exactly when cu_seqlens is given");
   if (!given(&p->cu_q)) return OK;
-  if (given(&p->mask) || given(&p->pattern)) {
-    return fail(NOT_BUILT, "cu_seqlens cannot be combined with a mask or a layout");
-  }
+  if (given(&p->pattern)) return fail(NOT_BUILT, "cu_seqlens cannot be combined with a layout");
   TRY(check_offsets(call, &p->cu_q, p->q.shape[0], p->q.shape[1]));
   TRY(CHECK_SHAPE(&p->cu_cmp, "[N + 1]", p->cu_q.shape[0]));
-  TRY(check_offsets(call, &p->cu_cmp, p->k.shape[0], p->k.shape[1]));
+  TRY(check_dtype(&p->cu_cmp, INDEX_DTYPES));
+  if (!given(&p->page_table)) TRY(check_offsets(call, &p->cu_cmp, p->k.shape[0], p->k.shape[1]));
   return check_size("the number of sequences in cu_seqlens", sequence_count(&p->cu_q), 0,
                     MAX_LENGTH);
 }
@@ -69,8 +70,79 @@ static Status check_pooling(const AttentionParams *p, const Call *call) {
   if (p->pool == 1) return OK;
   REQUIRE(!given(&p->mask) && !given(&p->pattern) && !given(&p->slopes),
           "pooled keys cannot be combined with a mask, a layout or alibi_slopes");
+  REQUIRE(!given(&p->page_table), "pooled keys cannot be combined with a page_table");
   TRY(CHECK_SHAPE(&p->cu_k, "[N + 1]", p->cu_q.shape[0]));
   return check_offsets(call, &p->cu_k, p->k.shape[0], p->tokens);
+}
+
+// Sets p->keys.
+static Status check_cache(AttentionParams *p) {
+  const int64_t sequences = attention_sequences(p), page = p->k.shape[1];
+  TRY(check_dtype(&p->key_lengths, INDEX_DTYPES));
+  TRY(CHECK_SHAPE(&p->key_lengths, "[sequences]", sequences));
+  p->keys = p->k.shape[1];
+  if (!given(&p->page_table)) return OK;
+  REQUIRE(given(&p->key_lengths), "page_table needs key_lengths");
+  TRY(check_dtype(&p->page_table, INDEX_DTYPES));
+  TRY(CHECK_SHAPE(&p->page_table, "[sequences, pages]", sequences, ANY_SIZE));
+  REQUIRE(page > 0 && page % 16 == 0,
+          "with a page_table, the page size k.shape[1] must be a multiple of 16, got %" PRId64,
+          page);
+  TRY(check_size("the number of pages in k", p->k.shape[0], 0, MAX_LENGTH));
+  TRY(check_size("the number of pages a sequence in page_table", p->page_table.shape[1], 0,
+                 MAX_LENGTH / page));
+  p->keys = p->k.shape[0] > 0 ? p->page_table.shape[1] * page : 0;
+  return OK;
+}
+
+// The values of key_lengths are judged by the keys' offsets, and those of page_table by
+// key_lengths. So each inspector asks for the next, with the host's copies so far.
+typedef struct {
+  const AttentionParams *p;
+  const Call *call;
+  Tensor offsets, lengths;
+} CacheValues;
+
+static Status inspect_pages(const Tensor *table, const void *context) {
+  const CacheValues *host = context;
+  const int64_t *k = host->p->k.shape;
+  for (int64_t n = 0; n < table->shape[0]; n++) {
+    const int64_t length = load_index(&host->lengths, n * host->lengths.stride[0]);
+    for (int64_t i = 0; i < ceil_div(length, k[1]); i++) {
+      const int64_t page = load_index(table, offset_of(table, n, i, 0));
+      REQUIRE(page >= 0 && page < k[0],
+              "page_table[%" PRId64 ", %" PRId64 "] must be from 0 to %" PRId64 ", got %" PRId64, n,
+              i, k[0] - 1, page);
+    }
+  }
+  return OK;
+}
+
+static Status inspect_lengths(const Tensor *lengths, const void *context) {
+  CacheValues host = *(const CacheValues *)context;
+  host.lengths = *lengths;
+  for (int64_t n = 0; n < lengths->shape[0]; n++) {
+    const int64_t length = load_index(lengths, n * lengths->stride[0]);
+    const int64_t room = sequence_span(&host.offsets, n, host.p->keys).length;
+    REQUIRE(length >= 0 && length <= room,
+            "key_lengths[%" PRId64 "] must be from 0 to %" PRId64 ", got %" PRId64, n, room,
+            length);
+  }
+  return check_values(host.call, &host.p->page_table, inspect_pages, &host);
+}
+
+static Status inspect_packed_lengths(const Tensor *offsets, const void *context) {
+  CacheValues host = *(const CacheValues *)context;
+  host.offsets = *offsets;
+  return check_values(host.call, &host.p->key_lengths, inspect_lengths, &host);
+}
+
+static Status check_cache_values(const AttentionParams *p, const Call *call) {
+  if (!given(&p->key_lengths)) return OK;
+  const CacheValues host = {.p = p, .call = call};
+  return given(&p->cu_cmp) && !given(&p->page_table)
+             ? check_values(call, &p->cu_cmp, inspect_packed_lengths, &host)
+             : check_values(call, &p->key_lengths, inspect_lengths, &host);
 }
 
 // Checks that `t` broadcasts to `sizes`, and gives it `ndim` dimensions. Those of size 1 get stride
@@ -91,7 +163,7 @@ static Status broadcast(Tensor *t, const char *axes, int ndim, const int64_t *si
 }
 
 static Status broadcast_to_scores(const AttentionParams *p, Tensor *t) {
-  const int64_t sizes[] = {p->q.shape[0], p->q.shape[2], p->q.shape[1], p->k.shape[1]};
+  const int64_t sizes[] = {p->q.shape[0], p->q.shape[2], p->q.shape[1], p->keys};
   return broadcast(t, "(or one that broadcasts to) [B, HQ, TQ, TK]", COUNT_OF(sizes), sizes);
 }
 
@@ -101,7 +173,7 @@ static Status check_pattern(const AttentionParams *p) {
   TRY(check_dtype(&p->pattern, DTYPE_BIT(BOOL)));
   TRY(CHECK_SHAPE(&p->pattern, "[HQ or 1, ceil(TQ / block), ceil(TK / block)]",
                   p->pattern.shape[0] == 1 ? 1 : p->q.shape[2], ceil_div(p->q.shape[1], p->block),
-                  ceil_div(p->k.shape[1], p->block)));
+                  ceil_div(p->keys, p->block)));
   return check_contiguous(&p->pattern);
 }
 
@@ -110,12 +182,16 @@ static Status check_inputs(AttentionParams *p, const Call *call) {
   TRY(check_numbers(p));
   TRY(check_packing(p, call));
   TRY(check_pooling(p, call));
+  TRY(check_cache(p));
+  TRY(check_cache_values(p, call));
   TRY(check_pattern(p));
   TRY(check_dtype(&p->mask, FLOAT_DTYPES | DTYPE_BIT(BOOL)));
   TRY(broadcast_to_scores(p, &p->mask));
   const int64_t *q = p->q.shape, slopes[] = {attention_sequences(p), q[2]};
   TRY(check_dtype(&p->slopes, DTYPE_BIT(F32)));
   TRY(broadcast(&p->slopes, "[HQ] or [sequences, HQ]", COUNT_OF(slopes), slopes));
+  TRY(check_dtype(&p->sinks, FLOAT_DTYPES));
+  TRY(CHECK_SHAPE(&p->sinks, "[HQ]", q[2]));
   TRY(check_same_dtype(&p->o, &p->q));
   TRY(CHECK_SHAPE(&p->o, "[B, TQ, HQ, V]", q[0], q[1], q[2], p->v.shape[3]));
   TRY(check_dtype(&p->lse, DTYPE_BIT(F32)));
@@ -139,14 +215,22 @@ static Status check_mask_gradient(AttentionParams *p) {
   if (!given(&p->dmask)) return OK;
   REQUIRE(given(&p->mask) && p->mask.dtype != BOOL, "dmask needs an additive mask");
   TRY(broadcast_to_scores(p, &p->dmask));
+  TRY(check_dtype(&p->dmask, FLOAT_DTYPES));
   Tensor model = p->mask;
-  model.dtype = F32;
+  model.dtype = p->dmask.dtype;
   TRY(check_like(&p->dmask, &model));
   return check_contiguous(&p->dmask);
 }
 
-static bool has_no_scores(const AttentionParams *p) {
-  return element_count(&p->q) == 0 || element_count(&p->k) == 0 || attention_sequences(p) == 0;
+static Status check_sink_gradient(const AttentionParams *p) {
+  REQUIRE(!given(&p->dsinks) || given(&p->sinks), "dsinks needs sinks");
+  TRY(check_dtype(&p->dsinks, FLOAT_DTYPES));
+  TRY(CHECK_SHAPE(&p->dsinks, "[HQ]", p->q.shape[2]));
+  return check_writable(&p->dsinks);
+}
+
+static bool has_no_queries(const AttentionParams *p) {
+  return element_count(&p->q) == 0 || attention_sequences(p) == 0;
 }
 
 static Status fill(const Call *call, const Tensor *t, float value) {
@@ -160,7 +244,7 @@ Status attention_fwd(AttentionParams *p, const Call *call) {
   TRY(check_output(&p->o));
   TRY(check_writable(&p->lse));
   TRY(check_writable(&p->lse_correction));
-  if (has_no_scores(p)) {
+  if (has_no_queries(p)) {
     TRY(fill(call, &p->o, 0));
     TRY(fill(call, &p->lse_correction, 1));
     return fill(call, &p->lse, -INFINITY);
@@ -169,6 +253,7 @@ Status attention_fwd(AttentionParams *p, const Call *call) {
 }
 
 Status attention_bwd(AttentionParams *p, const Call *call) {
+  if (given(&p->page_table)) return fail(NOT_BUILT, "attention with a page_table has no backward");
   TRY(check_inputs(p, call));
   TRY(check_like(&p->dout, &p->o));
   TRY(check_like(&p->dlse, &p->lse));
@@ -177,9 +262,11 @@ Status attention_bwd(AttentionParams *p, const Call *call) {
   TRY(check_gradient(&p->dk, &p->k));
   TRY(check_gradient(&p->dv, &p->v));
   TRY(check_mask_gradient(p));
-  if (has_no_scores(p)) {
+  TRY(check_sink_gradient(p));
+  if (has_no_queries(p)) {
     const Tensor *const gradients[] = {&p->dq, &p->dk, &p->dv};
     for (int i = 0; i < 3 && !p->accumulate; i++) TRY(fill(call, gradients[i], 0));
+    TRY(fill(call, &p->dsinks, 0));
     return fill(call, &p->dmask, 0);
   }
   return call->path == PATH_CPU ? attention_bwd_cpu(p) : ON_CUDA(attention_bwd_cuda(p, call));

@@ -4,7 +4,8 @@
 //
 // Within a sequence, query row t has position p = t + (key tokens) - (query rows), and key j is
 // visible if it is in visible_keys(), the pattern holds its block, and a bool mask is true there.
-// A row that sees no key, or only logits of -inf, has o = 0, lse = -inf and no gradients.
+// A head's sink is one more logit in the softmax, with no value. A row that sees no key, or only
+// logits of -inf, has o = 0, no gradients of q, k and v, and its sink or -inf as lse.
 #pragma once
 
 #include "core/call.h"
@@ -18,13 +19,21 @@ BEGIN_C
 
 typedef struct {
   Tensor q, k, v;  // [B, TQ, HQ, K], [B, TK, H, K], [B, TK, H, V]
-  // Bool or floating, [B or 1, HQ or 1, TQ or 1, TK or 1]. Not with cu_q.
+  // Bool or floating, [B or 1, HQ or 1, TQ or 1, TK or 1]. When packed, it counts rows from the
+  // start of q and k, not of the sequence.
   Tensor mask;
   // Contiguous bool [HQ or 1, ceil(TQ / block), ceil(TK / block)]. Not with cu_q.
   Tensor pattern;
-  Tensor slopes;      // fp32 [sequences or 1, HQ]
-  Tensor cu_q, cu_k;  // both or neither; in tokens
-  Tensor seed;        // int64 [1], given exactly when dropout_p > 0
+  Tensor slopes;       // fp32 [sequences or 1, HQ]
+  Tensor cu_q, cu_k;   // both or neither; in tokens
+  Tensor sinks;        // floating [HQ]
+  Tensor key_lengths;  // integers [sequences]: each has only its first so many keys
+  // Integers [sequences, pages], forward only, and needs key_lengths. k and v are then
+  // [N, page, H, D], and key j of sequence n is row j % page of their entry page_table[n, j /
+  // page].
+  Tensor page_table;
+  int64_t keys;  // TK, or pages * page; set by the checks
+  Tensor seed;   // int64 [1], given exactly when dropout_p > 0
   int64_t block;
   int64_t left, right;  // keys on each side of the position; causal is right = 0
   double scale;
@@ -47,7 +56,8 @@ typedef struct {
   Tensor dout, dlse;
   Tensor delta;  // fp32 [B, TQ, HQ]: the sum of dout * o over each row, if the caller has it
   Tensor dq, dk, dv;
-  Tensor dmask;  // fp32 in the mask's shape, summed over its broadcast dimensions
+  Tensor dmask;   // floating, in the mask's shape, summed over its broadcast dimensions
+  Tensor dsinks;  // floating [HQ]
   bool deterministic;
   bool accumulate;  // adds to dq, dk and dv instead of overwriting them
 } AttentionParams;
@@ -56,7 +66,7 @@ typedef struct {
 Status attention_fwd(AttentionParams *p, const Call *call);
 Status attention_bwd(AttentionParams *p, const Call *call);
 
-// These get checked parameters in which q, k and v have elements and there is a sequence.
+// These get checked parameters in which q has elements and there is a sequence.
 Status attention_fwd_cpu(const AttentionParams *p);
 Status attention_bwd_cpu(const AttentionParams *p);
 Status attention_fwd_cuda(const AttentionParams *p, const Call *call);
@@ -75,12 +85,21 @@ HOST_DEVICE int64_t attention_sequences(const AttentionParams *p) {
 
 HOST_DEVICE Sequence attention_sequence(const AttentionParams *p, int64_t n) {
   const Span q = sequence_span(&p->cu_q, n, p->q.shape[1]);
-  const Span k = sequence_span(&p->cu_cmp, n, p->k.shape[1]);
+  Span k = {0, p->keys};
+  if (!given(&p->page_table)) k = sequence_span(&p->cu_cmp, n, p->keys);
+  if (given(&p->key_lengths))
+    k.length = clamp64(load_index(&p->key_lengths, n * p->key_lengths.stride[0]), 0, k.length);
   const int64_t tokens = p->pool > 1 ? sequence_span(&p->cu_k, n, p->tokens).length : k.length;
   const Sequence s = {
       given(&p->cu_q) ? 0 : (int)n, (int)q.start, (int)q.length, (int)k.start, (int)k.length,
       (int)(tokens - q.length)};
   return s;
+}
+
+// The entry of k and v that is page number `page` of sequence n. A bad one is clamped.
+HOST_DEVICE int page_of(const AttentionParams *p, int64_t n, int64_t page) {
+  const Tensor *table = &p->page_table;
+  return (int)clamp64(load_index(table, offset_of(table, n, page, 0)), 0, p->k.shape[0] - 1);
 }
 
 typedef struct {
@@ -108,16 +127,29 @@ HOST_DEVICE Range visible_queries(const AttentionParams *p, const Sequence *s, i
   return clipped_range(row - (int)p->right, row + (int)p->left + 1, s->q_length);
 }
 
-// Dropout keeps an entry by a hash of its place, so every kernel sees the same mask.
-// `row` and `key` count from the start of q and k, not of the sequence.
-HOST_DEVICE bool dropout_keeps(const AttentionParams *p, int64_t batch, int64_t head, int64_t row,
-                               int64_t key) {
-  const uint64_t place =
-      (uint64_t)((batch * p->q.shape[2] + head) * p->q.shape[1] + row) * p->k.shape[1] + key;
-  uint64_t x = *(const uint64_t *)p->seed.data + place * 0x9e3779b97f4a7c15ULL;  // SplitMix64
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
-  return (float)(uint32_t)(x >> 40) * 0x1p-24F >= (float)p->dropout_p;
+// MurmurHash3's finaliser.
+HOST_DEVICE uint32_t scramble(uint32_t x) {
+  x = (x ^ x >> 16) * 0x85ebca6bU;
+  x = (x ^ x >> 13) * 0xc2b2ae35U;
+  return x ^ x >> 16;
+}
+
+// Dropout gives each query and each key of a head an odd factor, by a hash of the seed and its
+// place in q or k. It keeps an entry if the two factors' product, modulo 2^32, reaches the
+// threshold. That is multiply-shift hashing: the entries of any row or column are independent, each
+// costs one multiplication, and every kernel sees the same mask whatever its tiles.
+HOST_DEVICE uint32_t dropout_stream(const AttentionParams *p, int batch, int head, bool keys) {
+  const uint64_t seed = *(const uint64_t *)p->seed.data;
+  const uint32_t stream = ((uint32_t)batch * (uint32_t)p->q.shape[2] + head) * 2 + keys;
+  return scramble(scramble((uint32_t)seed + stream) ^ (uint32_t)(seed >> 32));
+}
+
+HOST_DEVICE uint32_t dropout_factor(uint32_t stream, int row) {
+  return scramble(stream + (uint32_t)row * 0x9e3779b9U) | 1;
+}
+
+static inline uint32_t dropout_threshold(const AttentionParams *p) {
+  return (uint32_t)(p->dropout_p * 0x1p32);
 }
 
 END_C

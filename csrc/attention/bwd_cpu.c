@@ -1,10 +1,11 @@
 // The CPU's backward. With P = exp(logit - lse) and delta = dout.o - dlse for each row,
 //
 //   dlogit = P * (dropout(dout v^T) - delta),   dS = scale * cap' * dlogit,
-//   dq = dS k,   dk = dS^T q,   dv = dropout(P)^T dout,   dmask = dlogit.
+//   dq = dS k,   dk = dS^T q,   dv = dropout(P)^T dout,   dmask = dlogit,
 //
-// There is a pass for the rows' statistics, one for dq, one for dk and dv, and one for dmask. Each
-// recomputes its tiles, so that no two threads add to one output.
+// and a sink is a logit whose v is 0. There is a pass for the rows' statistics, one for dq, one for
+// dk and dv, one for dmask and one for dsinks. Each recomputes its tiles, so that no two threads
+// add to one output.
 #include <stdlib.h>
 
 #include "attention/cpu.h"
@@ -186,6 +187,30 @@ static int64_t mask_items(const AttentionParams *p) {
   return count;
 }
 
+// Adds dlogit for the scores that start at at[] = {batch entry, head, row of q, row of k}, which
+// may lie in several sequences, to the sums of a tile of the mask.
+static void add_dlogits(const Backward *job, const int64_t *at, const Buffers *b, double *sums) {
+  const AttentionParams *p = job->p;
+  const int64_t row_step = p->dmask.shape[2] == 1 ? 0 : TILE, key_step = p->dmask.shape[3] != 1;
+  const bool packed = given(&p->cu_q);
+  const int64_t first = packed ? sequence_of_row(&p->cu_q, at[2], p->q.shape[1]) : at[0];
+  for (int64_t n = first; n < (packed ? attention_sequences(p) : first + 1); n++) {
+    const Sequence s = attention_sequence(p, n);
+    const int64_t row = at[2] - s.q_start, key = at[3] - s.k_start;
+    if (row <= -TILE) break;
+    const Tile tile = {s, n, at[1], tile_from(row, s.q_length), tile_from(key, s.k_length)};
+    if (range_length(tile.rows) <= 0 || range_length(tile.keys) <= 0) continue;
+    if (!find_weights(job, &tile, b)) continue;
+    find_dlogits(job, &tile, b);
+    double *to = sums + (tile.rows.begin - row) * row_step + (tile.keys.begin - key) * key_step;
+    for (int64_t i = 0; i < range_length(tile.rows); i++) {
+      for (int64_t j = 0; j < range_length(tile.keys); j++) {
+        to[i * row_step + j * key_step] += b->dscores[i * TILE + j];
+      }
+    }
+  }
+}
+
 // An item is a tile of the mask. It sums the tiles of scores that it is broadcast to.
 static void find_dmask(const Backward *job, int64_t item, const Buffers *b) {
   const AttentionParams *p = job->p;
@@ -200,28 +225,35 @@ static void find_dmask(const Backward *job, int64_t item, const Buffers *b) {
   }
   // One entry may collect every score's gradient, which is too long a sum for fp32.
   double sums[TILE_AREA] = {0};
-  const int64_t row_step = shape[2] == 1 ? 0 : TILE, key_step = shape[3] != 1;
   for (int64_t copy = 0; copy < count; copy++) {
     int64_t at[4], rest = copy;
     for (int d = 3; d >= 0; rest /= copies[d--]) at[d] = own[d] + rest % copies[d];
-    const Sequence s = attention_sequence(p, at[0]);
-    const Tile tile = {s, at[0], at[1], tile_from(at[2] * TILE, s.q_length),
-                       tile_from(at[3] * TILE, s.k_length)};
-    if (!find_weights(job, &tile, b)) continue;
-    find_dlogits(job, &tile, b);
-    for (int64_t i = 0; i < range_length(tile.rows); i++) {
-      for (int64_t j = 0; j < range_length(tile.keys); j++) {
-        sums[i * row_step + j * key_step] += b->dscores[i * TILE + j];
-      }
-    }
+    at[2] *= TILE, at[3] *= TILE;
+    add_dlogits(job, at, b, sums);
   }
-  float *to = (float *)p->dmask.data + offset_of(&p->dmask, own[0], own[1], own[2] * TILE) +
-              own[3] * TILE * stride[3];
+  const int64_t corner =
+      offset_of(&p->dmask, own[0], own[1], own[2] * TILE) + own[3] * TILE * stride[3];
+  const int64_t keys = min64(TILE, shape[3] - own[3] * TILE);
   for (int64_t i = 0; i < min64(TILE, shape[2] - own[2] * TILE); i++) {
-    for (int64_t j = 0; j < min64(TILE, shape[3] - own[3] * TILE); j++) {
-      to[i * stride[2] + j * stride[3]] = (float)sums[i * TILE + j];
+    float line[TILE];
+    for (int64_t j = 0; j < keys; j++) line[j] = (float)sums[i * TILE + j];
+    store_floats(&p->dmask, corner + i * stride[2], stride[3], keys, line);
+  }
+}
+
+static void find_dsink(const Backward *job, int64_t head, const Buffers *b) {
+  (void)b;
+  const AttentionParams *p = job->p;
+  const float sink = sink_of(p, head);
+  double sum = 0;
+  for (int64_t n = 0; n < attention_sequences(p); n++) {
+    const Tile sequence = {.s = attention_sequence(p, n), .head = head};
+    const RowStatistics *rows = row_statistics(job, &sequence);
+    for (int i = 0; i < sequence.s.q_length; i++) {
+      sum -= rows[i].correction * expf(sink - rows[i].lse) * rows[i].delta;
     }
   }
+  store_float(&p->dsinks, head * p->dsinks.stride[0], (float)sum);
 }
 
 typedef struct {
@@ -247,12 +279,14 @@ static Status run_passes(const Backward *job) {
   if (given(&p->dk) || given(&p->dv)) {
     TRY(run_pass((Pass){job, find_dk_and_dv}, key_items(p), p->q.shape[1]));
   }
+  if (given(&p->dsinks)) TRY(run_pass((Pass){job, find_dsink}, p->q.shape[2], 1));
   return given(&p->dmask) ? run_pass((Pass){job, find_dmask}, mask_items(p), TILE) : OK;
 }
 
 Status attention_bwd_cpu(const AttentionParams *p) {
-  if (given(&p->cu_q) && !p->accumulate) {  // for the rows past the last offset
-    fill_tensor(&p->dq, 0);
+  // For the rows past the last offset, and the keys past their sequence's length.
+  if (given(&p->cu_q) && !p->accumulate) fill_tensor(&p->dq, 0);
+  if ((given(&p->cu_q) || given(&p->key_lengths)) && !p->accumulate) {
     fill_tensor(&p->dk, 0);
     fill_tensor(&p->dv, 0);
   }

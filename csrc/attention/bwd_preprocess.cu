@@ -1,6 +1,8 @@
-// The start of the backward: delta = sum(do o) - dlse for each query and head.
+// The start of the backward: delta = sum(do o) - dlse for each query and head, and from it
+// the gradient of the sinks.
 #include "attention/params.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/online_softmax.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/reduce.cuh"
 
@@ -24,7 +26,7 @@ static __global__ void __launch_bounds__(THREADS)
     delta_rows(const __grid_constant__ DeltaParams p) {
   constexpr int LENGTH = VECTOR_LENGTH<T>;
   release_next_kernel();
-  if (blockIdx.x == 0 && threadIdx.x < 2) p.counters[threadIdx.x] = 0;
+  if (blockIdx.x == 0 && threadIdx.x < BWD_COUNTERS) p.counters[threadIdx.x] = 0;
   const int plane = divide(blockIdx.x, p.blocks_per_head), batch = divide(plane, p.heads);
   const int head = plane - batch * p.heads.value,
             part = blockIdx.x - plane * p.blocks_per_head.value;
@@ -71,6 +73,30 @@ Status compute_delta(const Params &problem, const Call *call) {
   p.heads = make_divisor(a.o.shape[2]);
   const Grid grid = {a.o.shape[0] * a.o.shape[2] * p.blocks_per_head.value, THREADS};
   return WITH_FLOAT_TYPE(a.o.dtype, launch<delta_rows<T>>(call, grid, p));
+}
+
+// dsink = -sum of exp(sink - lse) delta over the head's queries, by one block in a fixed order.
+static __global__ void __launch_bounds__(1024) sum_sink_gradient(const __grid_constant__ Params p) {
+  __shared__ float sums[32];
+  const AttentionParams &a = p.a;
+  const int head = blockIdx.x, rows = (int)a.q.shape[1];
+  const float sink = load_float(&a.sinks, head * a.sinks.stride[0]);
+  double sum = 0;
+#pragma unroll 4
+  for (int64_t i = threadIdx.x; i < a.q.shape[0] * rows; i += blockDim.x) {
+    const int64_t batch = i <= UINT32_MAX ? (uint32_t)i / rows : i / rows, row = i - batch * rows;
+    const float lse = ((const float *)a.lse.data)[offset_of(&a.lse, batch, row, head)];
+    float term = expf(sink - lse) * p.delta[(batch * a.q.shape[2] + head) * rows + row];
+    if (given(&a.lse_correction) && (a.q.dtype == F32 || fabsf(lse) > MAX_FAST_LOGIT))
+      term *= load_float(&a.lse_correction, offset_of(&a.lse_correction, batch, row, head));
+    sum -= lse == -INFINITY ? 0 : term;
+  }
+  const float total = block_sum((float)sum, sums);
+  if (threadIdx.x == 0) store_float(&a.dsinks, head * a.dsinks.stride[0], total);
+}
+
+Status compute_sink_gradients(const Params &p, const Call *call) {
+  return launch<sum_sink_gradient>(call, {given(&p.a.dsinks) ? p.a.q.shape[2] : 0, 1024}, p);
 }
 
 }  // namespace attention

@@ -1,26 +1,23 @@
-// The portable kernels' operands in shared memory, and their products.
+// The generic kernels' operands in shared memory.
 //
-// A chunk is BYTES of each of its rows, kept as swizzled panels of 128 bytes. Eight warps share the
-// streamed chunk, and each has 16 rows of the resident one. fp32 products are exact FMAs in the
-// tensor cores' fragment layout.
+// A *chunk* is a tile of BYTES of each of its rows. Eight warps share the streamed chunk, and each
+// has 16 rows of the resident one.
 #pragma once
 
-#include "attention/softmax.cuh"
+#include "attention/softmax_bwd.cuh"
 #include "cuda/gemm_sm80.cuh"
 
 namespace attention {
 
 constexpr int THREADS = 256, ROWS = 128, COLUMNS = 64;
 
-template <int CHUNK_ROWS>
-DEVICE uint32_t chunk_offset(uint32_t row, uint32_t vector) {
-  return vector / 8 * (CHUNK_ROWS * 128) + swizzled(row, vector % 8);
-}
+template <typename T, int CHUNK_ROWS, int BYTES>
+using Chunk = SharedTile<CHUNK_ROWS, BYTES / sizeof(T), sizeof(T)>;
 
 // A thread's 16-byte vector of every row of a chunk. Working this out takes a long chain of
 // instructions, so kernels do it ahead of the barrier that frees the chunk's buffer.
 struct Source {
-  const char *first;  // in row 0 of the sequence
+  const char *first;  // in row 0 of the sequence, or of page 0
   int64_t stride;     // in bytes
   int rows, bytes;    // that exist
 };
@@ -32,24 +29,29 @@ DEVICE Source find_source(const Params &p, const WorkTile &tile, bool keys, int 
   const int column = (index * (BYTES / 16) + threadIdx.x % (BYTES / 16)) * VECTOR_LENGTH<T>;
   const int bytes = min(((int)t->shape[3] - column) * (int)sizeof(T), 16);
   const int rows = bytes > 0 ? side_length(tile, keys) : 0;
-  const int64_t offset =
-      rows ? offset_of(t, tile.s.batch, side_start(tile, keys), head) + column : 0;
+  const int batch = keys && given(&p.a.page_table) ? 0 : tile.s.batch;
+  const int64_t offset = rows ? offset_of(t, batch, side_start(tile, keys), head) + column : 0;
   return {(const char *)((const T *)t->data + offset), t->stride[1] * (int64_t)sizeof(T), rows,
           bytes};
 }
 
-// Starts the copies. position(row) says which row of the sequence goes where; whatever lies outside
-// the sequence or the head is zero.
-template <int BYTES, int CHUNK_ROWS, typename Position>
-DEVICE void fetch_chunk(char *chunk, const Source &source, Position position) {
+// Where a row of a chunk comes from.
+struct SourceRow {
+  unsigned position;  // in the sequence; whatever lies outside it, or outside the head, is zero
+  int64_t offset;     // from Source.first
+};
+
+// Starts the copies. find(row) gives a SourceRow.
+template <int BYTES, int CHUNK_ROWS, typename Find>
+DEVICE void fetch_chunk(char *chunk, const Source &source, Find find) {
   constexpr int VECTORS = BYTES / 16, ROWS_AT_ONCE = THREADS / VECTORS;
-  const uint32_t to = shared_address(chunk) +
-                      chunk_offset<CHUNK_ROWS>(threadIdx.x / VECTORS, threadIdx.x % VECTORS);
+  const uint32_t to = shared_address(chunk) + vector_offset<Chunk<char, CHUNK_ROWS, BYTES>>(
+                                                  threadIdx.x / VECTORS, threadIdx.x % VECTORS);
 #pragma unroll
   for (int first = 0; first < CHUNK_ROWS; first += ROWS_AT_ONCE) {
-    const unsigned row = position(first + threadIdx.x / VECTORS);
-    const bool exists = row < (unsigned)source.rows;
-    copy_async(to + first * 128, source.first + (exists ? row : 0) * source.stride,
+    const SourceRow row = find(first + threadIdx.x / VECTORS);
+    const bool exists = row.position < (unsigned)source.rows;
+    copy_async(to + first * 128, source.first + (exists ? row.offset : 0),
                exists ? source.bytes : 0);
   }
 }
@@ -59,7 +61,11 @@ DEVICE void fetch_resident(char *chunk, const Params &p, const WorkTile &tile, i
                            int index) {
   const Source source =
       find_source<T, BYTES>(p, tile, KEYS_RESIDENT, operand, resident_head<PASS>(p, tile), index);
-  fetch_chunk<BYTES, ROWS>(chunk, source, [first = tile.row](unsigned row) { return first + row; });
+  fetch_chunk<BYTES, ROWS>(chunk, source, [&, first = tile.row](unsigned row) {
+    const unsigned token = PASS == FWD ? divide(row, p.pack) : row;
+    const int64_t head = PASS == FWD ? (row - token * p.pack.value) * p.a.q.stride[2] : 0;
+    return SourceRow{first + token, (first + token) * source.stride + head * (int)sizeof(T)};
+  });
 }
 
 template <typename T, Pass PASS, int BYTES>
@@ -69,10 +75,22 @@ DEVICE Source find_streamed(const Params &p, const WorkTile &tile, const Step &s
                                index);
 }
 
-template <int BYTES>
-DEVICE void fetch_streamed(char *chunk, const Source &source, const Step &step) {
-  fetch_chunk<BYTES, COLUMNS>(
-      chunk, source, [&](unsigned row) { return cell_start(step, row / CELL) + row % CELL; });
+template <typename T, Pass PASS, int BYTES>
+DEVICE void fetch_streamed(char *chunk, const Params &p, const WorkTile &tile, const Source &source,
+                           const Step &step, int operand) {
+  if (PASS == FWD && RARELY(given(&p.a.page_table))) {
+    const PagedRow own = find_page(p, tile, step);
+    const int64_t cell =
+        offset_of(side_operand(p, true, operand), own.page, own.row, 0) * sizeof(T);
+    return fetch_chunk<BYTES, COLUMNS>(chunk, source, [&](unsigned row) {
+      return SourceRow{cell_start(step, row / CELL) + row % CELL,
+                       __shfl_sync(ALL_LANES, cell, row / CELL * 4) + row % CELL * source.stride};
+    });
+  }
+  fetch_chunk<BYTES, COLUMNS>(chunk, source, [&](unsigned row) {
+    const unsigned position = cell_start(step, row / CELL) + row % CELL;
+    return SourceRow{position, position * source.stride};
+  });
 }
 
 template <typename T, int BYTES>
@@ -82,54 +100,9 @@ HOST_DEVICE int chunk_count(const Tensor *t) {
 
 // s += resident streamed'
 template <typename T, int BYTES>
-DEVICE void add_products(float (&s)[COLUMNS / 2], const char *resident, const char *streamed) {
-  const int lane = lane_index(), first_row = threadIdx.x / 32 * 16;
-  if constexpr (is_f32<T>) {
-#pragma unroll 1
-    for (int vector = 0; vector < BYTES / 16; vector++) {
-#pragma unroll
-      for (int i = 0; i < COLUMNS / 2; i++) {
-        const float4 a =
-            *(const float4 *)(resident + chunk_offset<ROWS>(
-                                             first_row + lane / 4 + 8 * fragment_half(i), vector));
-        const float4 b =
-            *(const float4 *)(streamed + chunk_offset<COLUMNS>(fragment_column(i), vector));
-        s[i] += fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, a.w * b.w)));
-      }
-    }
-  } else {
-    gemm_nt<T>(s, SharedTile<ROWS, BYTES / 2>{shared_address(resident)}, first_row,
-               SharedTile<COLUMNS, BYTES / 2>{shared_address(streamed)});
-  }
-}
-
-// out += weights streamed
-template <typename T, int COUNT>
-DEVICE void add_weighted(float (&out)[COUNT], const Operand<T, COLUMNS> &weights,
-                         const char *streamed) {
-  const int lane = lane_index();
-  if constexpr (is_f32<T>) {
-#pragma unroll 1
-    for (int source = 0; source < 4; source++) {
-#pragma unroll
-      for (int j = 0; j < COLUMNS / 4; j++) {
-        const int first = j / 2 * 4 + j % 2, row = j / 2 * 8 + source * 2 + j % 2;
-        const float top = __uint_as_float(__shfl_sync(ALL_LANES, weights.words[first], source, 4));
-        const float bottom =
-            __uint_as_float(__shfl_sync(ALL_LANES, weights.words[first + 2], source, 4));
-#pragma unroll
-        for (int i = 0; i < COUNT; i += 4) {
-          const float2 v =
-              *(const float2 *)(streamed + chunk_offset<COLUMNS>(row, i / 2 + lane % 4 / 2) +
-                                lane % 2 * 8);
-          out[i] += top * v.x, out[i + 1] += top * v.y;
-          out[i + 2] += bottom * v.x, out[i + 3] += bottom * v.y;
-        }
-      }
-    }
-  } else {
-    gemm_nn(out, weights, SharedTile<COLUMNS, 2 * COUNT>{shared_address(streamed)});
-  }
+DEVICE void add_scores(float *s, const char *resident, const char *streamed) {
+  gemm_nt<T>(s, Chunk<T, ROWS, BYTES>{shared_address(resident)}, threadIdx.x / 32 * 16,
+             Chunk<T, COLUMNS, BYTES>{shared_address(streamed)});
 }
 
 }  // namespace attention

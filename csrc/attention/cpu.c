@@ -50,27 +50,41 @@ void next_keys(const AttentionParams *p, Tile *tile) {
   tile->keys = tile_from(tile->keys.end, visible_keys(p, &tile->s, tile->rows.end - 1).end);
 }
 
+float sink_of(const AttentionParams *p, int64_t head) {
+  return given(&p->sinks) ? load_float(&p->sinks, head * p->sinks.stride[0]) : -INFINITY;
+}
+
 int64_t item_work(const AttentionParams *p, int64_t others) {
   return TILE * others * (p->q.shape[3] + p->v.shape[3]);
 }
 
 Rows query_rows(const Tensor *t, const Tile *tile) {
-  return (Rows){t, offset_of(t, tile->s.batch, tile->s.q_start + tile->rows.begin, tile->head),
-                range_length(tile->rows)};
+  const int64_t offset =
+      offset_of(t, tile->s.batch, tile->s.q_start + tile->rows.begin, tile->head);
+  return (Rows){.t = t, .offset = offset, .count = range_length(tile->rows)};
 }
 
 Rows key_rows(const AttentionParams *p, const Tensor *t, const Tile *tile) {
   const int64_t head = tile->head / (p->q.shape[2] / p->k.shape[2]);
-  return (Rows){t, offset_of(t, tile->s.batch, tile->s.k_start + tile->keys.begin, head),
-                range_length(tile->keys)};
+  const int64_t count = range_length(tile->keys);
+  if (given(&p->page_table)) return (Rows){t, offset_of(t, 0, 0, head), count, p, tile};
+  const int64_t offset = offset_of(t, tile->s.batch, tile->s.k_start + tile->keys.begin, head);
+  return (Rows){.t = t, .offset = offset, .count = count};
+}
+
+static int64_t row_offset(const Rows *rows, int64_t i) {
+  const Tensor *t = rows->t;
+  if (!rows->paged) return rows->offset + i * t->stride[1];
+  const int64_t key = rows->tile->keys.begin + i;
+  const int page = page_of(rows->paged, rows->tile->sequence, key / t->shape[1]);
+  return rows->offset + offset_of(t, page, key % t->shape[1], 0);
 }
 
 void load_rows(Rows rows, float *to) {
   const Tensor *t = rows.t;
   fill_floats(to, TILE * row_pitch(t), 0);
   for (int64_t i = 0; i < rows.count; i++) {
-    load_floats(t, rows.offset + i * t->stride[1], t->stride[3], t->shape[3],
-                to + i * row_pitch(t));
+    load_floats(t, row_offset(&rows, i), t->stride[3], t->shape[3], to + i * row_pitch(t));
   }
 }
 
@@ -79,7 +93,7 @@ void load_columns(Rows rows, float *to) {
   float line[MAX_HEAD_SIZE];
   if (rows.count < TILE) fill_floats(to, t->shape[3] * TILE, 0);
   for (int64_t i = 0; i < rows.count; i++) {
-    load_floats(t, rows.offset + i * t->stride[1], t->stride[3], t->shape[3], line);
+    load_floats(t, row_offset(&rows, i), t->stride[3], t->shape[3], line);
     for (int64_t d = 0; d < t->shape[3]; d++) to[d * TILE + i] = line[d];
   }
 }
@@ -87,8 +101,7 @@ void load_columns(Rows rows, float *to) {
 void store_rows(Rows rows, const float *from) {
   const Tensor *t = rows.t;
   for (int64_t i = 0; i < rows.count; i++) {
-    store_floats(t, rows.offset + i * t->stride[1], t->stride[3], t->shape[3],
-                 from + i * row_pitch(t));
+    store_floats(t, row_offset(&rows, i), t->stride[3], t->shape[3], from + i * row_pitch(t));
   }
 }
 
@@ -135,7 +148,8 @@ void multiply_rows(const Tile *tile, const Tensor *t, const float *rows, const f
 // In the next three, bias[0] belongs to keys.begin.
 static void load_mask(const Tensor *mask, const Tile *tile, int row, Range keys, float *bias) {
   const int64_t step = mask->stride[3];
-  const int64_t offset = offset_of(mask, tile->s.batch, tile->head, row) + keys.begin * step;
+  const int64_t offset = offset_of(mask, tile->s.batch, tile->head, tile->s.q_start + row) +
+                         (tile->s.k_start + keys.begin) * step;
   if (mask->dtype == BOOL) {
     const uint8_t *attends = (const uint8_t *)mask->data + offset;
     for (int64_t j = 0; j < range_length(keys); j++) bias[j] = attends[j * step] ? 0 : -INFINITY;
@@ -201,11 +215,16 @@ void finish_logits(const AttentionParams *p, const Tile *tile, float *scores, fl
 void apply_dropout(const AttentionParams *p, const Tile *tile, float *scores) {
   if (p->dropout_p == 0) return;
   const float gain = (float)(1 / (1 - p->dropout_p));
-  const int64_t row = tile->s.q_start + tile->rows.begin, key = tile->s.k_start + tile->keys.begin;
-  for (int64_t i = 0; i < range_length(tile->rows); i++) {
-    for (int64_t j = 0; j < range_length(tile->keys); j++) {
-      scores[i * TILE + j] *=
-          dropout_keeps(p, tile->s.batch, tile->head, row + i, key + j) ? gain : 0;
+  const uint32_t threshold = dropout_threshold(p);
+  const uint32_t of_rows = dropout_stream(p, tile->s.batch, (int)tile->head, false);
+  const uint32_t of_keys = dropout_stream(p, tile->s.batch, (int)tile->head, true);
+  const int row = tile->s.q_start + tile->rows.begin, key = tile->s.k_start + tile->keys.begin;
+  uint32_t key_factors[TILE];
+  for (int j = 0; j < TILE; j++) key_factors[j] = dropout_factor(of_keys, key + j);
+  for (int i = 0; i < range_length(tile->rows); i++) {
+    const uint32_t row_factor = dropout_factor(of_rows, row + i);
+    for (int j = 0; j < TILE; j++) {
+      scores[i * TILE + j] *= row_factor * key_factors[j] >= threshold ? gain : 0;
     }
   }
 }

@@ -40,6 +40,7 @@ Tile key_item(const AttentionParams *p, int64_t item);
 // These walk tile->keys over the keys that any of its rows may see, and leave it empty at the end.
 void start_keys(const AttentionParams *p, Tile *tile);
 void next_keys(const AttentionParams *p, Tile *tile);
+float sink_of(const AttentionParams *p, int64_t head);  // -inf without sinks
 // Rough operations for a tile of rows or keys against `others` of the other kind.
 int64_t item_work(const AttentionParams *p, int64_t others);
 
@@ -47,6 +48,9 @@ int64_t item_work(const AttentionParams *p, int64_t others);
 typedef struct {
   const Tensor *t;
   int64_t offset, count;
+  // Set for keys in pages. `offset` then holds the head's alone.
+  const AttentionParams *paged;
+  const Tile *tile;
 } Rows;
 
 Rows query_rows(const Tensor *t, const Tile *tile);

@@ -81,8 +81,9 @@ static void forward_items(const void *context, int64_t begin, int64_t end, float
     if (range_length(tile.rows) <= 0) continue;
     load_rows(query_rows(&p->q, &tile), b.q);
     fill_floats(b.o, TILE * row_pitch(&p->v), 0);
-    fill_floats(b.row_max, TILE, -INFINITY);
-    fill_floats(b.sum, TILE, 0);
+    const float sink = sink_of(p, tile.head);  // each row's first logit
+    fill_floats(b.row_max, TILE, sink);
+    fill_floats(b.sum, TILE, sink == -INFINITY ? 0 : 1);
     for (start_keys(p, &tile); range_length(tile.keys) > 0; next_keys(p, &tile)) {
       add_keys(p, &tile, &b);
     }
@@ -96,6 +97,5 @@ Status attention_fwd_cpu(const AttentionParams *p) {
     fill_tensor(&p->lse_correction, 1);
     fill_tensor(&p->lse, -INFINITY);
   }
-  return parallel_for(query_items(p), item_work(p, p->k.shape[1]), buffer_floats(p), forward_items,
-                      p);
+  return parallel_for(query_items(p), item_work(p, p->keys), buffer_floats(p), forward_items, p);
 }

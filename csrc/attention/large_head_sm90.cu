@@ -6,14 +6,16 @@
 // score is computed twice. The stash holds a batch of 32 steps; between batches the unfinished
 // outputs are parked there too.
 #include "attention/producer_sm90.cuh"
+#include "attention/softmax_fwd.cuh"
 
 namespace attention {
 
 constexpr int ROWS = 128, COLUMNS = 128, PANEL = 64, PANEL_BYTES = 128 * PANEL * 2;
 constexpr int SLOTS = 6, BATCH = 32, HALF = 128, SLICE = 2 * HALF;
 constexpr int THREADS = 384, CONSUMERS = 256;
-constexpr int LAST_OF_BATCH = 256;  // a further bit of Step.flags
+constexpr int LAST_OF_BATCH = 2 * MODIFIED;  // a further bit of Step.flags
 using Panel = SharedTile<ROWS, PANEL>;
+using Half = SharedTile<COLUMNS, HALF>;
 
 // A slot holds a panel of each side in the first sweep, and two streamed panels in the others.
 struct Shared {
@@ -70,6 +72,7 @@ DEVICE void load_scores(const HopperParams &params, Shared &shared, const WorkTi
   const Params &p = params.problem;
 #pragma unroll 1
   for (int operand = 0; operand < 2; operand++) {
+    const Corner corner = streamed_corner<PASS>(params, tile, step, operand);
 #pragma unroll 1
     for (int panel = 0; panel < score_panels<PASS>(p, operand); panel++, counts->slots++) {
       const uint32_t full = acquire(shared.ring, counts->slots);
@@ -80,12 +83,11 @@ DEVICE void load_scores(const HopperParams &params, Shared &shared, const WorkTi
         counts->steps++;
       }
       if (KEYS_RESIDENT) mbarrier_arrive_after_copies(full);
-      publish(full, 2 * PANEL_BYTES);
-      char(*slot)[PANEL_BYTES] = shared.slots[counts->slots % SLOTS];
-      load_resident<PASS, ROWS, PANEL, 1>(params, tile, operand, panel * PANEL, slot[0], full,
-                                          PASS != FWD);
-      load_streamed<PASS, COLUMNS, PANEL, 1>(params, tile, step, operand, panel * PANEL, slot[1],
-                                             full);
+      publish(full, PANEL_BYTES + loaded_rows(p) * Panel::ROW_BYTES);
+      const uint32_t slot = shared_address(shared.slots[counts->slots % SLOTS]);
+      load_resident<PASS>(params, tile, operand, panel * PANEL, Panel{slot}, full, PASS != FWD);
+      load_streamed<PASS>(params, step, corner, operand, panel * PANEL, Panel{slot + PANEL_BYTES},
+                          full);
     }
   }
 }
@@ -94,7 +96,7 @@ template <Pass PASS>
 DEVICE void produce_tile(const HopperParams &params, Shared &shared, const WorkTile &tile,
                          Counts *counts) {
   const Params &p = params.problem;
-  BlockIterator batch_start = begin_blocks<PASS, ROWS>(p, tile);
+  BlockIterator batch_start = begin_blocks<PASS, ROWS, COLUMNS>(p, tile);
   // Sweep -1 forms the weights. Sweep n serves slice n / 2 of output n % 2.
   for (int sweep = -1;;) {
     BlockIterator blocks = batch_start;
@@ -104,13 +106,14 @@ DEVICE void produce_tile(const HopperParams &params, Shared &shared, const WorkT
       Step step = next_step<PASS, ROWS, COLUMNS>(p, tile, &blocks);
       if (n == BATCH || (step.flags & LAST_STEP)) step.flags |= LAST_OF_BATCH;
       if (sweep < 0) load_scores<PASS>(params, shared, tile, step, counts);
+      const Corner corner = streamed_corner<PASS>(params, tile, step, output);
 #pragma unroll 1
       for (int column = first; sweep >= 0 && column < end; column += HALF, counts->slots++) {
         const uint32_t full = acquire(shared.ring, counts->slots);
         if (KEYS_RESIDENT) mbarrier_arrive_after_copies(full);
         publish(full, 2 * PANEL_BYTES);
-        load_streamed<PASS, COLUMNS, PANEL, 2>(params, tile, step, output, column,
-                                               shared.slots[counts->slots % SLOTS][0], full);
+        const Half to = {shared_address(shared.slots[counts->slots % SLOTS])};
+        load_streamed<PASS>(params, step, corner, output, column, to, full);
       }
       if (step.flags & LAST_OF_BATCH) break;
     }
@@ -129,7 +132,7 @@ DEVICE void produce(const HopperParams &params, Shared &shared) {
   Counts counts = {};
   int round = 0;
   for (unsigned tiles = 0;; tiles++) {
-    const WorkTile claimed = claim_tile<PASS, ROWS>(params.problem, &round);
+    const WorkTile claimed = claim_tile<PASS>(params.problem, &round);
     const uint32_t full = acquire(shared.tile_pipeline, tiles);
     if (lane_index() == 0) shared.tiles[tiles % 2] = claimed;
     publish(full, 0);
@@ -181,15 +184,13 @@ DEVICE int stash_step(const Params &p, Shared &shared, const WorkTile &tile, int
   const Visible visible = find_visible<PASS, COLUMNS>(p, at);
   if constexpr (PASS == FWD) {
     release(shared.ring, counts->slots - 1);
-    update_max<T>(p, at, visible, softmax, s);
-    exponentiate(softmax, s);
+    weigh_scores<T>(p, at, prepare_scores<T>(p, at, visible, s), softmax, s);
     stash_weights<T>(stash, s, outgrows_cache<PASS>(p));
     const float *factors = softmax->rescale;
     __stcg(stash + WEIGHT_VECTORS * CONSUMERS,
            make_uint4(__float_as_uint(factors[0]), __float_as_uint(factors[1]), 0, 0));
   } else {
-    begin_gradient<PASS>(p, at, visible, stats, s);
-    finish_gradient<T, PASS>(p, at, visible, *stats, s, dp);
+    differentiate_step<T, PASS>(p, at, visible, *stats, s, dp);
     release(shared.ring, counts->slots - 1);
     stash_weights<T>(stash, dp, outgrows_cache<PASS>(p));
     if (KEYS_RESIDENT)
@@ -223,7 +224,7 @@ DEVICE void replay_batch(float (&out)[2][HALF / 2], Shared &shared, const uint4 
     for (int half = 0; half < 2; half++) {
       if (half == 1 && !both_halves) break;
       await(shared.ring, counts->slots);
-      const SharedTile<COLUMNS, HALF> b = {shared_address(shared.slots[counts->slots % SLOTS])};
+      const Half b = {shared_address(shared.slots[counts->slots % SLOTS])};
       hold_registers(out[half]);
       wgmma_fence();
       start_gemm_nn(out[half], weights, b);
@@ -251,7 +252,7 @@ DEVICE void consume_tile(const HopperParams &params, Shared &shared, const WorkT
                                   stash + steps++ * STEP_VECTORS<PASS> * CONSUMERS, counts);
     }
     last_batch = flags & LAST_STEP;
-    float factors[2] = {p.scale, p.scale};
+    float factors[2];
     if constexpr (PASS == FWD) finish_rows(p, tile, warp, softmax, last_batch, factors);
 
     uint4 *parked = stash + BATCH * STEP_VECTORS<PASS> * CONSUMERS;
@@ -276,7 +277,7 @@ DEVICE void consume_tile(const HopperParams &params, Shared &shared, const WorkT
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         if (!last_batch || first + half * HALF >= width) break;
-        if (!KEYS_RESIDENT || output == 0) scale_rows(out[half], factors);
+        PASS == FWD ? scale_rows(out[half], factors) : finish_output(p, output, out[half]);
         store_output<T, PASS, HALF>(p, tile, warp, output, first + half * HALF, out[half],
                                     shared.staging[warp]);
       }
@@ -316,10 +317,11 @@ static __global__ void __launch_bounds__(THREADS, 1)
 // Each thread has a batch of steps, and then the parked outputs.
 template <Pass PASS>
 static Status reserve_stash(Params *p, const Call *call) {
+  if (PASS == FWD) TRY(divide_forward(p, ROWS, COLUMNS, call->multiprocessors, call));
   TRY(plan_schedule(p, PASS, ROWS, COLUMNS, call));
   const int64_t blocks = min64(p->schedule.items, call->multiprocessors);
-  const int64_t steps = ceil_div(side_operand(*p, !KEYS_RESIDENT, 0)->shape[1], COLUMNS) *
-                        (KEYS_RESIDENT ? p->split_heads : 1);
+  const int64_t steps =
+      ceil_div(side_rows(*p, !KEYS_RESIDENT), COLUMNS) * (KEYS_RESIDENT ? p->split_heads : 1);
   const int64_t slices =
       ceil_div(output_width<PASS>(*p, 0), SLICE) + ceil_div(output_width<PASS>(*p, 1), SLICE);
   p->stash_vectors = (int)(min64(steps, BATCH) * STEP_VECTORS<PASS> +
@@ -334,10 +336,11 @@ Status reserve_stash_sm90(Params *p, Pass pass, const Call *call) {
 
 template <Pass PASS>
 static Status launch_large_head(const Params &p, const Call *call) {
-  HopperParams params = {{}, {}, p};
+  HopperParams params = {{}, {}, {}, p};
   Grid grid = {0, THREADS, sizeof(Shared), 0, true};
   TRY(plan_hopper(&params, PASS, ROWS, COLUMNS, PANEL, 1, call, &grid.blocks));
-  return WITH_HALF_TYPE(p.a.q.dtype, launch<large_head_pass<T, PASS>>(call, grid, params));
+  TRY(WITH_HALF_TYPE(p.a.q.dtype, launch<large_head_pass<T, PASS>>(call, grid, params)));
+  return PASS == FWD ? combine_key_splits(p, call) : OK;
 }
 
 Status large_head_sm90(const Params &p, Pass pass, const Call *call) {

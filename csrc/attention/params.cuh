@@ -21,7 +21,8 @@ namespace attention {
 
 enum Pass { FWD, BWD_DQ, BWD_DKDV };
 
-// The mask tensor, summarised in square tiles.
+// The mask tensor, summarised in square tiles. A tile with SOME_BIASED is read from the mask
+// itself, and the others from their bits.
 constexpr int MASK_TILE = 64;
 enum MaskKind : uint8_t { SOME_SHOWN = 1, SOME_HIDDEN = 2, SOME_BIASED = 4 };
 
@@ -39,42 +40,63 @@ struct MaskTiles {
 // first. The last section may be larger than the others.
 struct Schedule {
   int tiles, items, sections;
-  Divisor heads, section_items, section_batch_heads, last_batch_heads;
+  Divisor tile_tokens, heads, section_items, section_batch_heads, last_batch_heads;
   int *claimed;  // counts the items handed out after the first round; NULL for a fixed order
 };
+
+constexpr int BWD_COUNTERS = 3;
 
 struct Params {
   AttentionParams a;
   MaskTiles mask;
   Schedule schedule;
   float *delta;   // fp32 [B, HQ, TQ]: sum(do o) - dlse
-  int *counters;  // in the backward, a zeroed Schedule.claimed for each of the two passes
-  // The previous kernel is a BWD_DQ whose results are not needed, so this one may run
-  // beside it.
+  int *counters;  // in the backward, a zeroed Schedule.claimed for each kernel
+  // The previous kernel is another pass, whose results are not needed, so this one may run beside
+  // it.
   bool independent;
   uint4 *stash;  // large_head_sm90's: [blocks][stash_vectors][consumer threads]
   int stash_vectors;
   float scale, softcap;
-  Divisor pool, group;  // the latter is HQ / H
-  Divisor splits;       // BWD_DKDV cuts each group into this many parts, each a head of dk and dv
-  int split_heads;      // group / splits
-  int block_shift;      // log2(block)
-  int mask_block;       // see block_iterator.cuh
-  bool plain;           // 16-bit operands, no soft cap, no ALiBi and a positive scale
+  uint32_t drop_below;        // dropout_threshold
+  float keep_factor;          // 1 / (1 - dropout_p)
+  Divisor pool, group, page;  // `group` is HQ / H
+
+  // Packed GQA, in FWD: row r of a tile is head r % pack of token r / pack, so that the heads of a
+  // group share each load of k and v. Elsewhere it is 1.
+  Divisor pack;
+  // FWD cuts each tile's keys into this many parts (split-KV). BWD_DKDV cuts each group into this
+  // many, each a head of dk and dv.
+  Divisor splits;
+  int split_heads;  // BWD_DKDV: group / splits
+  // Split-KV's results: fp32 [B * splits, TQ, HQ, V], and the row max and row sum beside each row.
+  Tensor partial_o;
+  float2 *partial_rows;
+
+  int block_shift;            // log2(block)
+  int mask_block, alignment;  // see block_iterator.cuh
+  bool ragged;                // with cu_seqlens or key_lengths
+  bool plain;                 // 16-bit operands, no soft cap, no ALiBi and a positive scale
+  bool stages_bias;           // the mask's rows are aligned vectors of q's dtype
   bool output_vectors[2];
 };
 
 struct WorkTile {
   Sequence s;
   int sequence;
-  int head;  // of the output
-  int row;   // the first, within the sequence
+  int head;  // of the output; the first, with packed GQA
+  int row;   // the first token, within the sequence
+  int split;
 };
 
 #define KEYS_RESIDENT (PASS == BWD_DKDV)
 
 HOST_DEVICE const Tensor *side_operand(const Params &p, bool keys, int operand) {
   return keys ? (operand ? &p.a.v : &p.a.k) : (operand ? &p.a.dout : &p.a.q);
+}
+
+HOST_DEVICE int side_rows(const Params &p, bool keys) {
+  return (int)(keys ? p.a.keys : p.a.q.shape[1]);
 }
 
 HOST_DEVICE const Tensor *pass_output(const Params &p, Pass pass, int output) {
@@ -92,6 +114,25 @@ HOST_DEVICE bool adds_output(const Params &p, Pass pass) {
 
 DEVICE int side_start(const WorkTile &t, bool keys) { return keys ? t.s.k_start : t.s.q_start; }
 DEVICE int side_length(const WorkTile &t, bool keys) { return keys ? t.s.k_length : t.s.q_length; }
+
+// The token, within the sequence, of a tile's row. Rows outside it repeat its ends.
+template <Pass PASS>
+DEVICE int row_token(const Params &p, const WorkTile &t, int row) {
+  const int token = t.row + (PASS == FWD ? divide(row, p.pack) : row);
+  return min(PASS == BWD_DQ ? max(token, 0) : token, side_length(t, KEYS_RESIDENT) - 1);
+}
+
+// The query head of a row of a forward tile.
+DEVICE int row_head(const Params &p, const WorkTile &t, int row) {
+  return t.head + row - divide(row, p.pack) * (int)p.pack.value;
+}
+
+// How many of a tile's rows exist.
+template <Pass PASS>
+DEVICE int tile_rows(const Params &p, const WorkTile &t) {
+  const int tokens = side_length(t, KEYS_RESIDENT) - t.row;
+  return PASS == FWD ? min(tokens, (int)p.schedule.tile_tokens.value) * (int)p.pack.value : tokens;
+}
 
 // The index of a query in `delta`.
 DEVICE int64_t query_index(const Params &p, const WorkTile &t, int head, int row) {
@@ -112,16 +153,23 @@ template <typename T, Pass PASS, int N>
 DEVICE void store_output(const Params &p, const WorkTile &t, int warp, int output, int column,
                          const float *x, char *staging) {
   if (!writes_output(p, PASS, output)) return;
-  const Tensor *out = pass_output(p, PASS, output);
-  const int row = t.row + 16 * warp;
+  const bool split = PASS != BWD_DQ && p.splits.value > 1;
+  const Tensor *out = PASS == FWD && split ? &p.partial_o : pass_output(p, PASS, output);
+  const int batch = PASS == FWD ? t.s.batch * (int)p.splits.value + t.split : t.s.batch;
   const int64_t offset =
-      offset_of(out, t.s.batch, side_start(t, KEYS_RESIDENT) + row, t.head) + column;
-  Destination to = {
-      (T *)out->data + offset,     out->stride[1],           side_length(t, KEYS_RESIDENT) - row,
-      (int)out->shape[3] - column, p.output_vectors[output], adds_output(p, PASS)};
-  if (is_f32<T> || (KEYS_RESIDENT && p.splits.value > 1)) {
+      offset_of(out, batch, side_start(t, KEYS_RESIDENT) + t.row, t.head) + column;
+  Destination to = {(T *)out->data + offset,
+                    out->stride[1],
+                    tile_rows<PASS>(p, t) - 16 * warp,
+                    (int)out->shape[3] - column,
+                    p.output_vectors[output],
+                    adds_output(p, PASS),
+                    16 * warp,
+                    PASS == FWD ? p.pack : BY_ONE,
+                    out->stride[2]};
+  if (is_f32<T> || RARELY(split)) {
     to.data = (float *)out->data + offset;
-    to.add = is_f32<T> && to.add;  // as adds_output says, but known at compile time
+    if (!is_f32<T>) to.add = false, to.vectors = true;  // scratch, whose rows are padded
     store_fragment_f32<N>(to, x);
   } else if constexpr (!is_f32<T>) {
     store_fragment<T, N>(to, x, staging);
@@ -132,25 +180,29 @@ DEVICE void store_output(const Params &p, const WorkTile &t, int warp, int outpu
 Status summarise_mask(Params *p, const Call *call);
 // bwd_preprocess.cu
 Status compute_delta(const Params &p, const Call *call);
+Status compute_sink_gradients(const Params &p, const Call *call);
 // combine.cu
-Status fill_unpacked_rows(const Tensor *t, const Tensor *offsets, float value, const Call *call);
+struct Fill {
+  Tensor tensor;
+  float value;
+};
+Status fill_unpacked_rows(const Tensor *offsets, const Fill (&fills)[3], const Call *call);
+Status combine_key_splits(const Params &p, const Call *call);
 Status sum_splits(const Tensor *to, const Tensor *parts, bool accumulate, const Call *call);
 
 Status generic_sm80(Params p, Pass pass, const Call *call);
 Status bias_bwd_sm80(const Params &p, const Call *call);
 Status fwd_sm90(const Params &p, const Call *call);
-Status bwd_two_pass_sm90(const Params &p, Pass pass, const Call *call);
+Status bwd_dq_sm90(const Params &p, const Call *call);
+Status bwd_dkdv_sm90(const Params &p, const Call *call);
 Status bwd_sm90(const Params &queries, const Params &keys, const Call *call);
 Status reserve_stash_sm90(Params *p, Pass pass, const Call *call);
 Status large_head_sm90(const Params &p, Pass pass, const Call *call);
 
-// Head sizes past these take large_head_sm90.
-constexpr int MAX_RESIDENT_FWD = 256, MAX_RESIDENT_BWD = 160;
-constexpr int MAX_FUSED_BWD = 128;
+constexpr int MAX_RESIDENT_HEAD = 256;     // larger heads take large_head_sm90
+constexpr int MAX_SINGLE_PASS_HEAD = 128;  // of bwd_sm90
 
 HOST_DEVICE int64_t widest_head(const Params &p) { return max64(p.a.k.shape[3], p.a.v.shape[3]); }
-HOST_DEVICE bool has_large_head(const Params &p, Pass pass) {
-  return widest_head(p) > (pass == FWD ? MAX_RESIDENT_FWD : MAX_RESIDENT_BWD);
-}
+HOST_DEVICE bool has_large_head(const Params &p) { return widest_head(p) > MAX_RESIDENT_HEAD; }
 
 }  // namespace attention

@@ -1,8 +1,8 @@
-// What the Hopper kernels' producers share. Blocks are persistent; in each, one warp claims
-// tiles, runs their block iterators and feeds the consumer warpgroups, of 64 rows each, by TMA.
+// What the Hopper kernels' producers share. Blocks are persistent; in each, one warp claims tiles,
+// runs their block iterators and feeds the consumer warpgroups, of 64 rows each, by TMA.
 #pragma once
 
-#include "attention/softmax.cuh"
+#include "attention/softmax_bwd.cuh"
 #include "cuda/gemm_sm90.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/pipeline.cuh"
@@ -30,10 +30,17 @@ DEVICE void await(Pipeline<STAGES> &pipeline, unsigned use) {
   consumer_wait(pipeline, state_after<STAGES>(use));
 }
 
+// For a stage that holds a description.
 template <int STAGES>
 DEVICE void release(Pipeline<STAGES> &pipeline, unsigned use) {
   __syncwarp();
   consumer_release(pipeline, state_after<STAGES>(use));
+}
+
+// For a stage that only wgmma reads.
+template <int STAGES>
+DEVICE void release_operand(Pipeline<STAGES> &pipeline, unsigned use) {
+  consumer_release_warp(pipeline, state_after<STAGES>(use));
 }
 
 // A Step on its way from the producer to the consumers.
@@ -53,8 +60,10 @@ DEVICE Step read_step(const SharedStep &from) {
 }
 
 struct HopperParams {
-  TensorMap resident[2], streamed[2];
+  TensorMap resident[2], streamed[2], bias;
   Params problem;
+  int entry_rows[2];  // with key_lengths: how many rows apart the entries of k, and of v, start
+  bool prefetches_bias;
 };
 
 // Kernels start while the previous one drains. An independent one waits for it only at the end,
@@ -68,61 +77,112 @@ DEVICE void end_kernel(const Params &p) {
   if (p.independent && blockIdx.x == 0) await_previous_kernel();
 }
 
-static Status map_operand(TensorMap *map, const Params &p, const Tensor *t, int rows, int panel) {
-  const int box[4] = {1, rows, 1, panel};
-  return (given(&p.a.cu_q) ? make_packed_tensor_map : make_tensor_map)(map, t, box, 2 * panel);
+// A side whose sequences end before its tensors do has packed maps, which read zeros past each end.
+HOST_DEVICE bool has_packed_maps(const Params &p, bool keys) {
+  return keys ? p.ragged : given(&p.a.cu_q);
 }
 
-// The coordinates of a sequence's first row in its side's maps.
-struct Origin {
-  bool packed;
+// Where a box starts in its map.
+struct Corner {
   int outer, row;
 };
 
-DEVICE Origin origin_of(const Params &p, const WorkTile &t, bool keys) {
-  const int length = side_length(t, keys);
-  return given(&p.a.cu_q) ? Origin{true, side_start(t, keys) + length, PACKED_ROWS - length}
-                          : Origin{false, t.s.batch, 0};
+DEVICE Corner corner_of(const HopperParams &params, const WorkTile &t, bool keys, int operand,
+                        int row) {
+  if (!has_packed_maps(params.problem, keys)) return {t.s.batch, row};
+  const int length = side_length(t, keys),
+            entry = keys ? t.s.batch * params.entry_rows[operand] : 0;
+  return {entry + side_start(t, keys) + length, PACKED_ROWS - length + row};
 }
 
-// Operands lie in shared memory as swizzled panels, each PANEL elements of every row.
-template <int ROWS, int PANEL, int PANELS>
-DEVICE void load_panels(uint32_t to, const TensorMap *map, uint32_t full, Origin origin, int row,
-                        int head, int column, bool evict_first) {
+template <typename Tile>
+DEVICE void load_box(Tile to, const TensorMap *map, uint32_t full, bool packed, Corner corner,
+                     int head, int column, bool evict_first = false) {
   if (!elect_one()) return;
 #pragma unroll
-  for (int panel = 0; panel < PANELS; panel++, to += ROWS * PANEL * 2, column += PANEL) {
-    if (origin.packed) {
-      tma_load_packed(to, map, full, origin.outer, origin.row + row, head, column);
+  for (int panel = 0; panel < Tile::PANELS; panel++) {
+    if (packed) {
+      tma_load_packed(to.address, map, full, corner.outer, corner.row, head, column);
     } else if (evict_first) {
-      tma_load_evict_first(to, map, full, origin.outer, row, head, column);
+      tma_load_evict_first(to.address, map, full, corner.outer, corner.row, head, column);
     } else {
-      tma_load(to, map, full, origin.outer, row, head, column);
+      tma_load(to.address, map, full, corner.outer, corner.row, head, column);
     }
+    to.address += Tile::PANEL_BYTES, column += Tile::PANEL;
   }
 }
 
-template <Pass PASS, int ROWS, int PANEL, int PANELS>
+// The rows that load_resident fills; packed GQA may leave a few over.
+DEVICE uint32_t loaded_rows(const Params &p) { return p.schedule.tile_tokens.value * p.pack.value; }
+
+template <Pass PASS, typename Tile>
 DEVICE void load_resident(const HopperParams &params, const WorkTile &t, int operand, int column,
-                          const char *to, uint32_t full, bool evict_first = false) {
+                          Tile to, uint32_t full, bool evict_first = false) {
   const Params &p = params.problem;
-  load_panels<ROWS, PANEL, PANELS>(shared_address(to), &params.resident[operand], full,
-                                   origin_of(p, t, KEYS_RESIDENT), t.row, resident_head<PASS>(p, t),
-                                   column, evict_first);
+  load_box(to, &params.resident[operand], full, has_packed_maps(p, KEYS_RESIDENT),
+           corner_of(params, t, KEYS_RESIDENT, operand, t.row), resident_head<PASS>(p, t), column,
+           evict_first);
 }
 
-template <Pass PASS, int COLUMNS, int PANEL, int PANELS>
-DEVICE void load_streamed(const HopperParams &params, const WorkTile &t, const Step &step,
-                          int operand, int column, const char *to, uint32_t full) {
+// That of the lane's cell. In a paged cache, each mask block is a sequence of its own to the map.
+template <Pass PASS>
+DEVICE Corner streamed_corner(const HopperParams &params, const WorkTile &t, const Step &step,
+                              int operand) {
   const Params &p = params.problem;
-  const Origin origin = origin_of(p, t, !KEYS_RESIDENT);
+  if (PASS != FWD || !RARELY(given(&p.a.page_table)))
+    return corner_of(params, t, !KEYS_RESIDENT, operand, step.start);
+  const PagedRow at = find_page(p, t, step);
+  const int length = min(max(t.s.k_length - step.start, 0), p.mask_block);
+  return {at.page * params.entry_rows[operand] + at.row + length, PACKED_ROWS - length};
+}
+
+template <Pass PASS, typename Tile>
+DEVICE void load_streamed(const HopperParams &params, const Step &step, Corner own, int operand,
+                          int column, Tile to, uint32_t full) {
+  const Params &p = params.problem;
   const int head = streamed_head<PASS>(p, step);
 #pragma unroll 1
-  for (unsigned row = 0; row < COLUMNS; row += p.mask_block) {
-    load_panels<COLUMNS, PANEL, PANELS>(shared_address(to) + row * PANEL * 2,
-                                        &params.streamed[operand], full, origin,
-                                        cell_start(step, row / CELL), head, column, false);
+  for (unsigned row = 0; row < Tile::ROWS; row += p.mask_block) {
+    const Corner corner = {__shfl_sync(ALL_LANES, own.outer, row / CELL * 4),
+                           __shfl_sync(ALL_LANES, own.row, row / CELL * 4)};
+    load_box(from_row(to, row), &params.streamed[operand], full, has_packed_maps(p, !KEYS_RESIDENT),
+             corner, head, column);
   }
+}
+
+// The producer runs ahead, so the consumers' fetch_bias finds the step's bias in L2.
+template <Pass PASS>
+DEVICE void prefetch_bias(const HopperParams &params, const WorkTile &t, const Step &step) {
+  if (!RARELY(step.flags & SOME_BIASED) || !params.prefetches_bias) return;
+  const int64_t *stride = params.problem.a.mask.stride;
+  const int start = cell_start(step, 0);
+  if (elect_one()) {
+    tma_prefetch(&params.bias, stride[0] ? t.s.batch : 0, stride[1] ? step.head : 0,
+                 KEYS_RESIDENT ? start : t.row, KEYS_RESIDENT ? t.row : start);
+  }
+}
+
+static Status map_operand(HopperParams *params, TensorMap *map, bool keys, int operand, int rows,
+                          int heads, int panel) {
+  Tensor t = *side_operand(params->problem, keys, operand);
+  const int box[4] = {1, rows, heads, panel};
+  if (!has_packed_maps(params->problem, keys)) return make_tensor_map(map, &t, box, 2 * panel);
+  if (t.shape[0] > 1) {  // view all entries as one run of rows
+    params->entry_rows[operand] = (int)(t.stride[0] / t.stride[1]);
+    t.shape[1] += (t.shape[0] - 1) * params->entry_rows[operand], t.shape[0] = 1;
+  }
+  return make_packed_tensor_map(map, &t, box, 2 * panel);
+}
+
+static inline Status map_bias(HopperParams *params, bool keys, int columns) {
+  const Params &p = params->problem;
+  Tensor mask = p.a.mask;
+  params->prefetches_bias = p.stages_bias && mask.stride[2] != 0 && tma_can_address(&mask);
+  if (!params->prefetches_bias) return OK;
+  for (int d = 0; d < 2; d++) mask.shape[d] = mask.stride[d] ? mask.shape[d] : 1;
+  const int tokens = (int)p.schedule.tile_tokens.value;
+  const int box[4] = {1, 1, keys ? columns : tokens, keys ? tokens : columns};
+  return make_tensor_map(&params->bias, &mask, box, 0);
 }
 
 // Fills in the maps and the schedule, and gives the number of blocks.
@@ -131,22 +191,23 @@ static Status plan_hopper(HopperParams *params, Pass pass, int rows, int columns
   Params *p = &params->problem;
   const bool keys = pass == BWD_DKDV;
   TRY(plan_schedule(p, pass, rows, columns, call));
+  Schedule *order = &p->schedule;
   for (int operand = 0; operand < 2; operand++) {
-    TRY(map_operand(&params->streamed[operand], *p, side_operand(*p, !keys, operand), p->mask_block,
-                    panel));
+    TRY(map_operand(params, &params->streamed[operand], !keys, operand, p->mask_block, 1, panel));
     if (pass == FWD && operand == 1) break;
-    TRY(map_operand(&params->resident[operand], *p, side_operand(*p, keys, operand), rows, panel));
+    TRY(map_operand(params, &params->resident[operand], keys, operand, order->tile_tokens.value,
+                    p->pack.value, panel));
   }
 
-  Schedule *order = &p->schedule;
   *blocks = min64(order->items, call->multiprocessors * blocks_per_multiprocessor);
-  if (order->items == *blocks || order->tiles == 1) return OK;
+  if (order->items == *blocks || (order->tiles == 1 && !p->ragged)) return OK;
   if (p->counters) {
-    order->claimed = p->counters + keys;
+    order->claimed = p->counters;
     return OK;
   }
   // Clearing a counter takes a launch, which short, regular problems do not earn back.
-  if (!given(&p->a.cu_q) && !given(&p->a.pattern) && order->items <= 4 * *blocks) return OK;
+  const bool regular = !p->ragged && !given(&p->a.pattern);
+  if (regular && order->items <= 4 * *blocks) return OK;
   TRY(scratch(call, sizeof(int), (void **)&order->claimed));
   return cuda_zero(call, order->claimed, sizeof(int));
 }

@@ -10,11 +10,12 @@ typedef AttentionParams P;
       LABELLED(P, cu_k, "cu_seqlens of the keys", true), OPTIONAL(P, cu_cmp), OPTIONAL(P, seed),  \
       FIELD(P, block), LABELLED(P, left, "window[0]", false),                                     \
       LABELLED(P, right, "window[1]", false), FIELD(P, scale), FIELD(P, softcap),                 \
-      FIELD(P, dropout_p), FIELD(P, pool), FIELD(P, tokens), OPTIONAL(P, lse_correction)
+      FIELD(P, dropout_p), FIELD(P, pool), FIELD(P, tokens), OPTIONAL(P, lse_correction),         \
+      OPTIONAL(P, sinks), OPTIONAL(P, key_lengths), OPTIONAL(P, page_table)
 
 ENTRY_POINT(attention_fwd, P, INPUTS, FIELD(P, o), OPTIONAL(P, lse))
 ENTRY_POINT(attention_bwd, P, INPUTS, FIELD(P, o), FIELD(P, lse), FIELD(P, dout), OPTIONAL(P, dlse),
             FIELD(P, deterministic), OPTIONAL(P, dq), OPTIONAL(P, dk), OPTIONAL(P, dv),
-            OPTIONAL(P, dmask), OPTIONAL(P, delta), FIELD(P, accumulate))
+            OPTIONAL(P, dmask), OPTIONAL(P, dsinks), OPTIONAL(P, delta), FIELD(P, accumulate))
 
 PyMethodDef attention_methods[] = {METHOD(attention_fwd), METHOD(attention_bwd), {0}};

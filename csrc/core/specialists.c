@@ -8,8 +8,9 @@ static struct {
   _Atomic Usage usage;
   _Atomic int64_t uses;
 } specialists[SPECIALIST_COUNT] = {
-    [FUSED_BACKWARD] = {.name = "fused-backward"},   [HEADS_AS_ROWS] = {.name = "heads-as-rows"},
-    [SPLIT_SELECTION] = {.name = "split-selection"}, [SCATTERED_SDD] = {.name = "scattered-sdd"},
+    [FUSED_BACKWARD] = {.name = "fused-backward"},
+    [SPLIT_SELECTION] = {.name = "split-selection"},
+    [SCATTERED_SDD] = {.name = "scattered-sdd"},
     [SMALL_TILES] = {.name = "small-tiles"},
 };
 

@@ -7,6 +7,8 @@ struct Divisor {
   uint32_t value, multiplier, shift;
 };
 
+#define BY_ONE (Divisor{1, 0, 0})
+
 // 1 <= value < 2^31
 static inline Divisor make_divisor(int64_t value) {
   uint32_t shift = 0;

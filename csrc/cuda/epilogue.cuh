@@ -1,27 +1,46 @@
 // Stores of a warp's fragment (fragment.cuh) to global memory.
 #pragma once
 
+#include "cuda/divisor.cuh"
 #include "cuda/fragment.cuh"
 #include "cuda/ptx/pair.cuh"
 #include "cuda/swizzle.cuh"
 
-// Where a fragment goes: rows `stride` elements apart, of which only a corner may exist.
+// Where a fragment goes: the rows of a matrix from `first_row` on, of which only a corner may
+// exist. Row r lies at r / pack * stride + r % pack * inner_stride; `pack` above 1 needs `vectors`.
 struct Destination {
   void *data;
   int64_t stride;
   int rows, columns;
   bool vectors;  // rows are whole, aligned 16-byte vectors
   bool add;      // to what is there; no other thread may be writing it
+  int first_row;
+  Divisor pack;
+  int64_t inner_stride;
 };
+
+DEVICE int64_t row_offset(const Destination &to, int row) {
+  const int outer = divide(to.first_row + row, to.pack);
+  return outer * to.stride + (to.first_row + row - outer * (int)to.pack.value) * to.inner_stride;
+}
 
 template <int N>
 DEVICE void store_fragment_f32(Destination to, const float *x) {
-  float *first = (float *)to.data + lane_index() / 4 * to.stride + fragment_column(0);
 #pragma unroll
-  for (int i = 0; i < N / 2; i++) {
-    if (lane_index() / 4 + 8 * fragment_half(i) < to.rows && fragment_column(i) < to.columns) {
-      float *target = first + 8 * fragment_half(i) * to.stride + i / 4 * 8 + i % 2;
-      *target = to.add ? *target + x[i] : x[i];
+  for (int half = 0; half < 2; half++) {
+    const int row = lane_index() / 4 + 8 * half;
+    if (row >= to.rows) continue;
+    float *first = (float *)to.data + row_offset(to, row) + fragment_column(0);
+#pragma unroll
+    for (int i = 2 * half; i < N / 2; i += 4) {
+      float *target = first + i / 4 * 8;
+      if (fragment_column(i) >= to.columns) continue;
+      if (to.vectors && !to.add) {
+        *(float2 *)target = make_float2(x[i], x[i + 1]);
+        continue;
+      }
+      target[0] = to.add ? target[0] + x[i] : x[i];
+      if (fragment_column(i + 1) < to.columns) target[1] = to.add ? target[1] + x[i + 1] : x[i + 1];
     }
   }
 }
@@ -33,6 +52,15 @@ DEVICE void store_fragment(Destination to, const float *x, char *staging) {
   constexpr int PANEL = N % 32 ? 16 : N % 64 ? 32 : 64, CHUNKS = PANEL / 8, ROW_BYTES = 2 * PANEL;
   // Through a shuffle, or the addresses below are hoisted out of persistent loops and spilled.
   const int lane = __shfl_sync(ALL_LANES, lane_index(), lane_index()) & 31;
+  int64_t offsets[CHUNKS / 2];  // of the rows whose vectors this lane writes
+#pragma unroll
+  for (int pass = 0; pass < CHUNKS / 2; pass++)
+    offsets[pass] = (to.first_row + lane / CHUNKS) * to.stride + pass * (32 / CHUNKS) * to.stride;
+  if (to.pack.value > 1) {
+#pragma unroll
+    for (int pass = 0; pass < CHUNKS / 2; pass++)
+      offsets[pass] = row_offset(to, pass * (32 / CHUNKS) + lane / CHUNKS);
+  }
 #pragma unroll
   for (int first = 0; first < N; first += PANEL) {
     __syncwarp();
@@ -51,7 +79,7 @@ DEVICE void store_fragment(Destination to, const float *x, char *staging) {
         const int row = pass * (32 / CHUNKS) + lane / CHUNKS, chunk = lane % CHUNKS;
         const uint4 vector = *(const uint4 *)(staging + swizzled<ROW_BYTES>(row, chunk));
         if (row < to.rows && chunk * 8 < columns) {
-          uint4 *target = (uint4 *)(corner + row * to.stride + chunk * 8);
+          uint4 *target = (uint4 *)(corner + offsets[pass] + chunk * 8);
           if (to.add) {
             add_to_vector<T>(target, vector);
           } else {
@@ -65,7 +93,7 @@ DEVICE void store_fragment(Destination to, const float *x, char *staging) {
         const int row = i / PANEL, column = i % PANEL;
         if (column >= columns) continue;
         const T value = ((const T *)(staging + swizzled<ROW_BYTES>(row, column / 8)))[column % 8];
-        T *target = corner + row * to.stride + column;
+        T *target = corner + (to.first_row + row) * to.stride + column;
         *target = from_float<T>(to_float(*target) + to_float(value));
       }
     } else {
@@ -76,7 +104,7 @@ DEVICE void store_fragment(Destination to, const float *x, char *staging) {
         for (int row = 0; row < 16; row++) {
           values[row] = ((const T *)(staging + swizzled<ROW_BYTES>(row, column / 8U)))[column % 8U];
         }
-        T *target = corner + column;
+        T *target = corner + to.first_row * to.stride + column;
 #pragma unroll
         for (int row = 0; row < 16; row++, target += to.stride) {
           if (row < to.rows) *target = values[row];

@@ -96,6 +96,40 @@ DEVICE void merge_softmax(OnlineSoftmax *state, const float2 *parts, float (&out
   }
 }
 
+// Most fragments need no new row max. This turns one into weights, rounded to T, relative to the
+// max as it stands, and spares the search for a new one and the rescaling. It fails, and changes
+// nothing but `weights`, if some row of the warp has outgrown its max. So a key that outweighs the
+// rest by far still sets the max. It may be tried where is_steady holds.
+template <typename T, int N>
+DEVICE bool try_same_max(OnlineSoftmax *state, const float (&s)[N / 2], float scale,
+                         Operand<T, N> *weights) {
+  constexpr float MAX_SUM = N / 2;  // twice that of a lane's weights if all equal the max
+  const float unit = scale * LOG2_E;
+  float sums[2] = {};
+#pragma unroll
+  for (int i = 0; i < N / 2; i += 2) {
+    const int h = fragment_half(i);
+    const float first = fast_exp2(fmaf(s[i], unit, state->offset[h]));
+    const float second = fast_exp2(fmaf(s[i + 1], unit, state->offset[h]));
+    sums[h] = i < 4 ? first + second : sums[h] + (first + second);
+    weights->words[i / 2] = pack_pair<T>(first, second);
+  }
+  if (RARELY(!__all_sync(ALL_LANES, sums[0] <= MAX_SUM && sums[1] <= MAX_SUM))) return false;
+  state->sum[0] += sums[0], state->sum[1] += sums[1];
+  return true;
+}
+
+// After exponentiate: whether each row's max is of ordinary size, and is its first or rose little.
+DEVICE bool is_steady(const OnlineSoftmax &state) {
+  bool steady = true;
+#pragma unroll
+  for (int h = 0; h < 2; h++) {
+    steady &= (fabsf(state.max[h]) <= MAX_FAST_LOGIT) &
+              ((state.rescale[h] == 0) | (state.rescale[h] > 0x1p-5F));
+  }
+  return __all_sync(ALL_LANES, steady);
+}
+
 // A row's log-sum-exp is lse + residual. The residual is what rounding took from lse, which beside
 // a large row max is the whole log of the row sum. An empty row has 0, -inf and 0.
 struct SoftmaxResult {

@@ -28,7 +28,7 @@ constexpr bool is_f32 = sizeof(T) == 4;
   ((dtype) == F32 ? [&] { using T = float; return __VA_ARGS__; }() : WITH_HALF_TYPE(dtype, __VA_ARGS__))
 
 // Keeps a branch out of the way of the instruction cache.
-#define RARELY(condition) __builtin_expect(!!(condition), 0)
+#define RARELY(...) __builtin_expect(!!(__VA_ARGS__), 0)
 
 // Evaluates the expression with NAME as a constant: `yes` if the condition holds, and else `no`.
 #define WITH_CONSTANT(NAME, condition, yes, no, ...) \

@@ -7,6 +7,7 @@ from thinops.ops.attention import attention
 from thinops.ops.conv import causal_conv1d, causal_conv1d_update
 from thinops.ops.cross_entropy import cross_entropy
 from thinops.ops.linear_cross_entropy import linear_cross_entropy
+from thinops.ops.merge_attention import merge_attention
 
 __all__ = [
     "__version__",
@@ -17,6 +18,7 @@ __all__ = [
     "compat",
     "cross_entropy",
     "linear_cross_entropy",
+    "merge_attention",
     "nn",
     "nsa",
     "parallel_nsa",

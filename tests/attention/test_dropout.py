@@ -5,36 +5,19 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import thinops
-from tests.accuracy import compare
-from tests.attention.helpers import HEAD_SIZES, offsets, qkv, random_layout
-from thinops.reference import attention as reference
-
-
-def seeded(seed, *inputs, **options):
-    with torch.random.fork_rng([inputs[0].device] if inputs[0].is_cuda else []):
-        torch.manual_seed(seed)
-        return thinops.attention(*inputs, **options)
-
-
-def kept_entries(seed, q, k, dropout_p):
-    """Bool [B, HQ, TQ, TK]. It depends on the seed and these sizes alone."""
-    batch, keys, heads, _ = k.shape
-    v = torch.eye(keys, dtype=q.dtype, device=q.device)[:, None].expand(batch, -1, heads, -1)
-    blank = (torch.zeros_like(x[..., :8]) for x in (q, k))
-    return seeded(seed, *blank, v, dropout_p=dropout_p).transpose(1, 2) != 0
-
-
-def check_dropout(q, k, v, *mask, dropout_p=0.3, **options):
-    factor = kept_entries(5, q, k, dropout_p).double() / (1 - dropout_p)
-
-    def ours(q, k, v, mask=None):
-        return seeded(5, q, k, v, mask=mask, dropout_p=dropout_p, return_lse=True, **options)
-
-    def expected(q, k, v, mask=None):
-        dropout = factor.to(torch.promote_types(q.dtype, torch.float32))
-        return reference.attention(q, k, v, mask=mask, dropout=dropout, return_lse=True, **options)
-
-    compare(ours, expected, q, k, v, *mask)
+from tests.attention.helpers import (
+    HEAD_SIZES,
+    assert_close,
+    cached,
+    check_dropout,
+    kept_entries,
+    offsets,
+    paged,
+    qkv,
+    random_layout,
+    seeded,
+    sinks_for,
+)
 
 
 @pytest.mark.parametrize("size", HEAD_SIZES)
@@ -48,9 +31,37 @@ def test_with_a_layout_and_a_learned_mask(device):
     check_dropout(*inputs, bias, layout=random_layout(4, 140, 140, 32, density=0.7))
 
 
+@pytest.mark.parametrize("size", [64, 128])
+def test_with_sinks_and_key_lengths(device, size):
+    q, k, v = qkv(device, torch.bfloat16, 40, 150, size=size, heads=4, kv_heads=2, batch=2)
+    k, v, options = cached(k, v, [150, 71])
+    check_dropout(q, k, v, sinks=sinks_for(q, 100), causal=True, **options)
+
+
+@pytest.mark.parametrize("size", HEAD_SIZES)
+def test_split_kv_drops_the_same_entries(device, size):
+    q, k, v = qkv(device, torch.bfloat16, 3, 900, size=size)
+    check_dropout(q, k, v, sinks=sinks_for(q, 900), causal=True)
+
+
+def test_pages_drop_what_a_static_cache_drops(device):
+    q, k, v = qkv(device, torch.float16, 5, 200, heads=4, kv_heads=2, batch=2)
+    caches = cached(k, v, [200, 90]), paged(k, v, [200, 90], 16)
+    static, in_pages = (seeded(5, q, k, v, dropout_p=0.3, **options) for k, v, options in caches)
+    assert_close([in_pages], [static])
+
+
 def test_packed(device):
     pair = offsets([40, 0, 100], device), offsets([70, 3, 60], device)
     check_dropout(*qkv(device, torch.float16, 140, size=32), cu_seqlens=pair)
+
+
+@pytest.mark.large
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_many_tiles(device, size):
+    check_dropout(*qkv(device, torch.bfloat16, 1000, size=size, heads=8, kv_heads=2, batch=3))
 
 
 @pytest.mark.parametrize("dropout_p", [0.1, 0.5, 0.9])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import thinops
-from tests.attention.helpers import offsets, qkv, results
+from tests.attention.helpers import HEAD_SIZES, offsets, paged, qkv, results
 from thinops._extension import C
 from thinops.blocksparse import Layout
 from thinops.ops.attention import pooled_attention
@@ -17,6 +17,9 @@ def zeros(*shape, dtype=F16):
 
 
 CU = torch.tensor([0, 8], dtype=I32)
+LENGTH = torch.tensor([8], dtype=I32)
+PAGED = {"k": zeros(3, 16, 2, 16), "v": zeros(3, 16, 2, 16), "key_lengths": LENGTH}
+PAGED["page_table"] = zeros(1, 2, dtype=I32)
 NAN, INF = float("nan"), float("inf")
 
 # Changes to a good call with q [1, 8, 4, 16], and k and v [1, 8, 2, 16].
@@ -67,7 +70,22 @@ BAD_CALLS = [
     ({"cu_seqlens": CU[None]}, ValueError, "cu_seqlens must have shape"),
     ({"cu_seqlens": CU[:0]}, ValueError, "at least one offset"),
     ({"cu_seqlens": (CU, CU[:1])}, ValueError, "cu_seqlens of the keys must have shape"),
-    ({"cu_seqlens": CU, "mask": zeros(8, 8)}, NotImplementedError, "cannot be combined"),
+    ({"cu_seqlens": CU, "layout": Layout(torch.ones(1, 1), 16)}, NotImplementedError, "a layout"),
+    ({"sinks": [0.0] * 4}, TypeError, "sinks must be a tensor"),
+    ({"sinks": zeros(4, dtype=I32)}, TypeError, "sinks must be float16, bfloat16 or float32"),
+    ({"sinks": zeros(2)}, ValueError, r"sinks must have shape \[HQ\] = \(4\), got \(2\)"),
+    ({"key_lengths": 8}, TypeError, "key_lengths must be a tensor"),
+    ({"key_lengths": LENGTH.float()}, TypeError, "key_lengths must be int32 or int64"),
+    ({"key_lengths": CU}, ValueError, r"key_lengths must have shape \[sequences\] = \(1\)"),
+    (PAGED | {"page_table": [[0]]}, TypeError, "page_table must be a tensor"),
+    (PAGED | {"key_lengths": None}, ValueError, "page_table needs key_lengths"),
+    (PAGED | {"page_table": zeros(1, 2)}, TypeError, "page_table must be int32 or int64"),
+    (PAGED | {"page_table": zeros(2, 2, dtype=I32)}, ValueError, "page_table must have shape"),
+    (PAGED | {"page_table": LENGTH[None].expand(1, 2**26)}, ValueError, "pages a sequence"),
+    (PAGED | {"v": zeros(2, 16, 2, 16)}, ValueError, r"v must have shape \[N, page, H, V\]"),
+    (PAGED | dict.fromkeys("kv", zeros(3, 24, 2, 16)), ValueError, "multiple of 16, got 24"),
+    (PAGED | dict.fromkeys("kv", zeros(3, 0, 2, 16)), ValueError, "multiple of 16, got 0"),
+    (PAGED | {"mask": zeros(8, 16)}, ValueError, r"\(1, 4, 8, 32\), got \(8, 16\)"),
 ]
 
 
@@ -99,7 +117,13 @@ def test_offsets_need_a_batch_of_one(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "options",
-    [{"mask": zeros(8, 8)}, {"cu_seqlens": CU}, {"alibi_slopes": torch.zeros(2)}],
+    [
+        {"mask": zeros(8, 8)},
+        {"cu_seqlens": CU},
+        {"alibi_slopes": torch.zeros(2)},
+        {"sinks": torch.zeros(2)},
+        {"key_lengths": LENGTH},
+    ],
     ids=list,
 )
 def test_tensors_on_another_device(options):
@@ -135,6 +159,52 @@ def test_unchecked_bad_offsets_stay_in_bounds(device, values):
         assert x[:, max(values[0], 0) : 130].isfinite().all()
 
 
+@pytest.mark.parametrize("length", [-1, 41, 2**40])
+def test_bad_lengths_raise_when_checked(device, value_checks, length):
+    lengths = torch.tensor([40, length], device=device)
+    q, k, v = qkv(device, F16, 8, 40, batch=2)
+    message = rf"key_lengths\[1\] must be from 0 to 40, got {length}"
+    with pytest.raises(ValueError, match=message):
+        thinops.attention(q, k, v, key_lengths=lengths)
+    pair = offsets([4, 4], device), offsets([50, 40], device)
+    with pytest.raises(ValueError, match=message):
+        thinops.attention(*qkv(device, F16, 8, 100), key_lengths=lengths, cu_seqlens=pair)
+
+
+def test_bad_pages_raise_when_checked(device, value_checks):
+    q, k, v = qkv(device, F16, 8, 48, batch=2)
+    k, v, options = paged(k, v, [48, 17], 16)
+    assert thinops.attention(q, k, v, **options).isfinite().all()
+    for page in (-1, 8):
+        options["page_table"][1, 1] = page
+        with pytest.raises(ValueError, match=rf"page_table\[1, 1\] .* from 0 to 7, got {page}"):
+            thinops.attention(q, k, v, **options)
+    options["key_lengths"][0] = 49
+    with pytest.raises(ValueError, match=r"key_lengths\[0\] must be from 0 to 48, got 49"):
+        thinops.attention(q, k, v, **options)
+
+
+@pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
+@pytest.mark.parametrize("size", HEAD_SIZES)
+def test_unchecked_bad_lengths_and_pages_stay_in_bounds(device, size):
+    """The cache lies among NaNs."""
+    q, k, v = qkv(device, F16, 3, 48, size=size, batch=7)
+    for x in (k, v):
+        x[:2], x[5:] = NAN, NAN
+    inputs, lengths = (q[:3], k[2:5], v[2:5]), torch.tensor([-5, 200, 2**40], device=device)
+    assert all(x.isfinite().all() for x in results(*inputs, key_lengths=lengths))
+    table = torch.tensor([[0, 1], [-1, 3], [2**31 - 1, -(2**31)]], dtype=I32, device=device)
+    assert thinops.attention(*inputs, key_lengths=lengths, page_table=table).isfinite().all()
+
+
+def test_pages_have_no_backward(device):
+    q, k, v = qkv(device, F16, 1, 16)
+    k, v, options = paged(k, v, [9], 16)
+    o = thinops.attention(q.requires_grad_(), k, v, **options)
+    with pytest.raises(NotImplementedError, match="page_table has no backward"):
+        o.sum().backward()
+
+
 def test_bad_pooling(device):
     inputs, cu = qkv(device, F16, 8), CU.to(device)
     with pytest.raises(ValueError, match="pool must be from 1"):
@@ -161,7 +231,9 @@ def test_bad_pooling(device):
         ({"dv": zeros(1, 8, 2, 16).float()}, "dv must have the dtype"),
         ({"dmask": torch.zeros(8, 8)}, "dmask needs an additive mask"),
         ({"mask": zeros(8, 8), "dmask": torch.zeros(1, 8)}, "dmask must have the shape"),
-        ({"mask": zeros(8, 8), "dmask": zeros(8, 8)}, "dmask must have the dtype"),
+        ({"mask": zeros(8, 8), "dmask": zeros(8, 8, dtype=I32)}, "dmask must be float16"),
+        ({"dsinks": zeros(2)}, "dsinks needs sinks"),
+        ({"sinks": zeros(2), "dsinks": zeros(1)}, "dsinks must have shape"),
         ({"delta": torch.zeros(1, 7, 2)}, "delta must have the shape"),
         ({"dropout_p": 0.5}, "seed must be given"),
         ({"dropout_p": 0.5, "seed": zeros(0, dtype=torch.int64)}, "seed must have shape"),

@@ -85,20 +85,6 @@ def test_gradient_through_lse_alone(device, size):
     assert lse.dtype == torch.float32
 
 
-def test_two_halves_of_the_keys_merge_into_the_whole(device, dtype):
-    def merged(q, k, v):
-        first, first_lse = thinops.attention(q, k[:, :130], v[:, :130], return_lse=True)
-        last, last_lse = thinops.attention(q, k[:, 130:], v[:, 130:], causal=True, return_lse=True)
-        lse = torch.logaddexp(first_lse, last_lse)
-        o = first * (first_lse - lse).exp()[..., None] + last * (last_lse - lse).exp()[..., None]
-        return o.to(q.dtype), lse
-
-    def whole(q, k, v):
-        return reference.attention(q, k, v, causal=True, return_lse=True)
-
-    compare(merged, whole, *qkv(device, dtype, 140, 270))
-
-
 @pytest.mark.parametrize("size", HEAD_SIZES)
 def test_gradient_sent_into_an_empty_rows_lse_is_dropped(device, size):
     leaves = [x.requires_grad_() for x in qkv(device, torch.float16, 150, 70, size=size)]

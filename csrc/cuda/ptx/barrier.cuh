@@ -40,6 +40,15 @@ DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity) {
       : "memory");
 }
 
+// Barriers 1 to 15 of the block, each for `threads` threads. An arrival does not wait.
+DEVICE void named_barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 // True in one lane of the warp. The compiler knows that, and issues TMA without a loop over lanes.
 DEVICE bool elect_one() {
   uint32_t elected;

@@ -23,6 +23,12 @@ DEVICE uint4 load_shared(uint32_t address) {
   return v;
 }
 
+DEVICE uint32_t load_shared_word(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
 DEVICE void store_shared(uint32_t address, uint4 v) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y),
                "r"(v.z), "r"(v.w)
@@ -63,6 +69,13 @@ DEVICE void atomic_add_pair(float *to, float first, float second) {
   atomicAdd(to, first);
   atomicAdd(to + 1, second);
 #endif
+}
+
+// The same for four floats, on Hopper only.
+DEVICE void atomic_add_four(float4 *to, const float *x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]),
+               "f"(x[2]), "f"(x[3])
+               : "memory");
 }
 
 // A kernel launched with Grid.overlap calls this before it touches global memory.

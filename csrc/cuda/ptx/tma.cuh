@@ -39,6 +39,13 @@ DEVICE void tma_load_packed(uint32_t to, const TensorMap *map, uint32_t barrier,
       : "memory");
 }
 
+// Asks for a box in L2.
+DEVICE void tma_prefetch(const TensorMap *map, int i, int j, int k, int l) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+               "r"(l), "r"(k), "r"(j), "r"(i)
+               : "memory");
+}
+
 DEVICE void tma_store(const TensorMap *map, uint32_t from, int i, int j, int k, int l) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(

@@ -38,8 +38,10 @@ DEVICE void claim_registers() {
                     "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define WGMMA_D_N16 WGMMA_D8(0)
 #define WGMMA_D_N32 WGMMA_D_N16, WGMMA_D8(8)
-#define WGMMA_D_N64 WGMMA_D_N32, WGMMA_D8(16), WGMMA_D8(24)
-#define WGMMA_D_N96 WGMMA_D_N64, WGMMA_D8(32), WGMMA_D8(40)
+#define WGMMA_D_N48 WGMMA_D_N32, WGMMA_D8(16)
+#define WGMMA_D_N64 WGMMA_D_N48, WGMMA_D8(24)
+#define WGMMA_D_N80 WGMMA_D_N64, WGMMA_D8(32)
+#define WGMMA_D_N96 WGMMA_D_N80, WGMMA_D8(40)
 #define WGMMA_D_N128 WGMMA_D_N96, WGMMA_D8(48), WGMMA_D8(56)
 #define WGMMA_D_N160 WGMMA_D_N128, WGMMA_D8(64), WGMMA_D8(72)
 #define WGMMA_D_N192 WGMMA_D_N160, WGMMA_D8(80), WGMMA_D8(88)
@@ -47,10 +49,10 @@ DEVICE void claim_registers() {
 #define WGMMA_NAMES_N16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define WGMMA_NAMES_N32 WGMMA_NAMES_N16 \
   ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define WGMMA_NAMES_N64 WGMMA_NAMES_N32 \
-  ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define WGMMA_NAMES_N96 WGMMA_NAMES_N64 \
-  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define WGMMA_NAMES_N48 WGMMA_NAMES_N32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define WGMMA_NAMES_N64 WGMMA_NAMES_N48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define WGMMA_NAMES_N80 WGMMA_NAMES_N64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define WGMMA_NAMES_N96 WGMMA_NAMES_N80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define WGMMA_NAMES_N128 WGMMA_NAMES_N96 \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define WGMMA_NAMES_N160 WGMMA_NAMES_N128 \
@@ -65,7 +67,9 @@ DEVICE void claim_registers() {
 #define WGMMA_SHAPES(X) \
   X(16, 8, 9, 10, 11, 12, 13, 14) \
   X(32, 16, 17, 18, 19, 20, 21, 22) \
+  X(48, 24, 25, 26, 27, 28, 29, 30) \
   X(64, 32, 33, 34, 35, 36, 37, 38) \
+  X(80, 40, 41, 42, 43, 44, 45, 46) \
   X(96, 48, 49, 50, 51, 52, 53, 54) \
   X(128, 64, 65, 66, 67, 68, 69, 70) \
   X(160, 80, 81, 82, 83, 84, 85, 86) \

@@ -34,11 +34,14 @@ class Inputs(NamedTuple):
     k: Tensor
     v: Tensor
     mask: Tensor | None = None
+    sinks: Tensor | None = None
     pattern: Tensor | None = None
     slopes: Tensor | None = None
     cu_q: Tensor | None = None
     cu_k: Tensor | None = None
     cu_cmp: Tensor | None = None
+    key_lengths: Tensor | None = None
+    page_table: Tensor | None = None
     seed: Tensor | None = None
     block: int = 0
     left: int = UNBOUNDED
@@ -80,14 +83,13 @@ def _run_forward(x: Inputs, deterministic: bool, with_lse: bool) -> Outputs:
 
 
 def _new_gradients(x: Inputs, wanted: Sequence[bool], *_: Any) -> Gradients:
-    with_dq, with_dk, with_dv, with_dmask = wanted
+    with_dq, with_dk, with_dv, with_dmask, with_dsinks = wanted
     return (
         _new_like(x.q, x.q.shape[3]) if with_dq else None,
         _new_like(x.k, x.k.shape[3]) if with_dk else None,
         _new_like(x.v, x.v.shape[3]) if with_dv else None,
-        x.mask.new_empty(x.mask.shape, dtype=torch.float32)
-        if with_dmask and x.mask is not None
-        else None,
+        x.mask.new_empty(x.mask.shape) if with_dmask and x.mask is not None else None,
+        x.sinks.new_empty(x.sinks.shape) if with_dsinks and x.sinks is not None else None,
     )
 
 
@@ -101,13 +103,13 @@ def _run_backward(
     dlse: Tensor | None,
     deterministic: bool,
 ) -> Gradients:
-    dq, dk, dv, dmask = gradients = _new_gradients(x, wanted)
+    dq, dk, dv, dmask, dsinks = gradients = _new_gradients(x, wanted)
     if x.pattern is not None:  # a saved-tensor hook may have changed its strides
         x = x._replace(pattern=x.pattern.contiguous())
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     C.attention_bwd(
-        x, o=o, lse=lse, lse_correction=correction, dout=dout, dlse=dlse,
-        deterministic=deterministic, dq=dq, dk=dk, dv=dv, dmask=dmask, accumulate=False,
+        x, o=o, lse=lse, lse_correction=correction, dout=dout, dlse=dlse, accumulate=False,
+        deterministic=deterministic, dq=dq, dk=dk, dv=dv, dmask=dmask, dsinks=dsinks,
     )  # fmt: skip
     return gradients
 
@@ -120,7 +122,8 @@ _forward = Op(
 )
 _backward = Op(
     "attention_backward({group}, bool[] wanted, Tensor o, Tensor lse, Tensor? correction, "
-    "Tensor dout, Tensor? dlse, bool deterministic) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    "Tensor dout, Tensor? dlse, bool deterministic) "
+    "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     run=_run_backward,
     fake=_new_gradients,
     group=Inputs,
@@ -138,16 +141,13 @@ def _differentiate(
     ctx: Any, saved: tuple[Any, ...], dout: Tensor | None, dlse: Tensor | None, _: Any
 ) -> Gradients:
     *tensors, o, lse, correction = saved
-    _, _, _, mask, *_ = inputs = (*tensors, *ctx.numbers)
+    inputs = (*tensors, *ctx.numbers)
     if lse is None:  # the call was traced with inputs that needed no gradient
         _, lse, correction = _forward(*inputs, ctx.deterministic, True)
     if dout is None:
         dout = o.new_zeros(()).expand_as(o)
-    wanted = ctx.needs_input_grad[:4]
-    dq, dk, dv, dmask = _backward(
-        *inputs, wanted, o, lse, correction, dout, dlse, ctx.deterministic
-    )
-    return dq, dk, dv, None if dmask is None else dmask.to(mask.dtype)
+    wanted = ctx.needs_input_grad[:5]
+    return tuple(_backward(*inputs, wanted, o, lse, correction, dout, dlse, ctx.deterministic))
 
 
 _forward.differentiate(_save, _differentiate)
@@ -195,12 +195,22 @@ def attend(
     dropout_p: float = 0.0,
     pooling: tuple[int, int, Tensor | None] = (1, 0, None),
     deterministic: bool = False,
+    sinks: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
 ) -> Any:
     """`attention`, with the options that only NSA and the adapters need."""
     check_heads(q, k, v)
     left, right = (UNBOUNDED, UNBOUNDED) if window is None else _window_sides(window)
     if mask is not None:
         check_tensor("mask", mask)
+    if sinks is not None:
+        check_tensor("sinks", sinks)
+        sinks = sinks.float() if sinks.dtype == torch.float64 else sinks
+    if key_lengths is not None:
+        check_tensor("key_lengths", key_lengths)
+    if page_table is not None:
+        check_tensor("page_table", page_table)
     if layout is not None and not isinstance(layout, Layout):
         raise TypeError(f"layout must be a thinops.blocksparse.Layout, got {type(layout).__name__}")
     if alibi_slopes is not None:
@@ -222,10 +232,12 @@ def attend(
             or k.requires_grad
             or v.requires_grad
             or (mask is not None and mask.requires_grad)
+            or (sinks is not None and sinks.requires_grad)
         )
     )
     outputs = _forward(
-        q, k, v, mask, pattern, alibi_slopes, cu_q, cu_k, cu_cmp, seed,
+        q, k, v, mask, sinks, pattern, alibi_slopes, cu_q, cu_k, cu_cmp,
+        key_lengths, page_table, seed,
         block, left, 0 if causal else right, scale, 0.0 if softcap is None else softcap,
         dropout_p, pool, tokens, deterministic, with_lse,
     )  # fmt: skip
@@ -258,6 +270,9 @@ def attention(
     dropout_p: float = 0.0,
     cu_seqlens: Offsets | None = None,
     return_lse: bool = False,
+    sinks: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
 ) -> Any:
     """softmax(scale * q k^T) v, over the keys that every given restriction allows.
 
@@ -278,6 +293,12 @@ def attention(
         dropout_p: the share of weights to drop, drawn from torch's generator.
         cu_seqlens: the [N + 1] offsets of packed sequences, or a (query, key) pair. Needs B = 1.
         return_lse: also returns the float32 [B, TQ, HQ] log-sum-exp, which is differentiable.
+        sinks: floating [HQ]. One more logit in each head's softmax and its lse, with no value.
+        key_lengths: integers [sequences], on q's device. Each has only its first so many keys,
+            which take the place of TK in p.
+        page_table: integers [sequences, pages]; needs key_lengths and has no backward. k and v are
+            then [N, page, H, D], with page a multiple of 16, and key j of sequence n is
+            k[page_table[n, j // page], j % page].
 
     Returns:
         o, [B, TQ, HQ, V], or (o, lse). It is heads-first in memory if q is, else contiguous.
@@ -285,6 +306,7 @@ def attention(
     return attend(
         q, k, v, scale, cu_seqlens, return_lse, causal, window,
         mask, layout, alibi_slopes, softcap, dropout_p,
+        sinks=sinks, key_lengths=key_lengths, page_table=page_table,
     )  # fmt: skip
 
 

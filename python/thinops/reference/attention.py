@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from thinops._checks import Offsets
 from thinops.blocksparse import Layout
@@ -28,6 +29,12 @@ def _lengths(offsets: Tensor | None, rows: int, device: torch.device) -> Tensor:
     return torch.tensor([*lengths, 0], device=device)
 
 
+def _unpaged(cache: Tensor, page_table: Tensor, packed: bool) -> Tensor:
+    """Every sequence's pages in order. An entry that names no page gives some other."""
+    rows = cache[page_table.long().clamp(0, len(cache) - 1)].flatten(1, 2)
+    return rows.flatten(0, 1)[None] if packed else rows
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -42,6 +49,9 @@ def attention(
     alibi_slopes: Tensor | None = None,
     cu_seqlens: Offsets | None = None,
     return_lse: bool = False,
+    sinks: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
     dropout: Tensor | None = None,
     pool: int = 1,
     tokens: int | None = None,
@@ -51,14 +61,28 @@ def attention(
     `causal=True` gives `pooled_attention`.
     """
     cu_q, cu_k = cu_seqlens if isinstance(cu_seqlens, tuple) else (cu_seqlens, cu_seqlens)
+    if page_table is not None:
+        k, v = (_unpaged(x, page_table, cu_q is not None) for x in (k, v))
+    if page_table is not None and cu_q is not None:
+        sequences = len(page_table)
+        cu_k = torch.arange(sequences + 1) * (k.shape[1] // max(sequences, 1))
+        if mask is not None and mask.shape[-1] > 1:
+            mask = mask.tile(sequences)
     if tokens is None:
         tokens, cu_cmp = k.shape[1], cu_k
     q_sequence, row = _places(cu_q, q)
     k_sequence, key = _places(cu_cmp, k)
-    shift = _lengths(cu_k, tokens, q.device) - _lengths(cu_q, q.shape[1], q.device)
-    ahead = (key + 1) * pool - 1 - (row + shift[q_sequence])[:, None]
+    # By batch entry and sequence.
+    k_tokens, present = _lengths(cu_k, tokens, q.device)[None], k_sequence[None] >= 0
+    if key_lengths is not None:
+        lengths = pad(key_lengths[:, None] if cu_q is None else key_lengths[None], (0, 1))
+        present = key < lengths[:, k_sequence]
+        k, v = (x.masked_fill(~present[..., None, None], 0) for x in (k, v))
+        k_tokens = lengths if pool == 1 else k_tokens
+    shift = k_tokens - _lengths(cu_q, q.shape[1], q.device)
+    ahead = (key + 1) * pool - 1 - (row + shift[:, q_sequence])[:, None, :, None]
 
-    visible = (q_sequence[:, None] == k_sequence) & (k_sequence >= 0)
+    visible = (q_sequence[:, None] == k_sequence) & present[:, None, None]
     left, right = window or (None, None)
     if causal:
         visible = visible & (ahead <= 0)
@@ -88,9 +112,13 @@ def attention(
         logits = logits + mask
 
     logits = logits.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        column = sinks[:, None, None].expand(*logits.shape[:3], 1)
+        column = column.masked_fill(q_sequence[:, None] < 0, -torch.inf)
+        logits = torch.cat([logits, column.to(logits.dtype)], -1)
     empty = logits.isneginf().all(-1, keepdim=True)
     logits = logits.masked_fill(empty, 0)
-    weights = logits.softmax(-1).masked_fill(empty, 0)
+    weights = logits.softmax(-1).masked_fill(empty, 0)[..., : k.shape[1]]
     dropped = weights if dropout is None else weights * dropout
     o = torch.einsum("bhtj,bjhd->bthd", dropped.to(v.dtype), v)
     if not return_lse:

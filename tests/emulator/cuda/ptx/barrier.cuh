@@ -13,6 +13,8 @@ DEVICE void mbarrier_arrive(uint32_t barrier) { emulator::mbarrier_arrive(barrie
 DEVICE void mbarrier_arrive_expect(uint32_t barrier, uint32_t bytes) {
   emulator::mbarrier_arrive(barrier, bytes);
 }
+DEVICE void named_barrier_sync(int id, int threads) { emulator::barrier(id, threads, true); }
+DEVICE void named_barrier_arrive(int id, int threads) { emulator::barrier(id, threads, false); }
 DEVICE bool elect_one() { return __shfl_sync(ALL_LANES, threadIdx.x, 0) == threadIdx.x; }
 DEVICE uint32_t cluster_rank() { return emulator::position.rank; }
 DEVICE void cluster_sync() { emulator::cluster_barrier(); }

@@ -7,6 +7,7 @@ using emulator::bulk_add_floats;
 using emulator::bulk_load;
 
 DEVICE void prefetch_tensor_map(const TensorMap *) {}
+DEVICE void tma_prefetch(const TensorMap *, int, int, int, int) {}
 
 DEVICE void tma_load(uint32_t to, const TensorMap *map, uint32_t barrier, int i, int j, int k,
                      int l) {
