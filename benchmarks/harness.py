@@ -28,11 +28,13 @@ Put a case's body in a function, so that its tensors are freed before the next c
 Set a peer up inside its call (under functools.cache), so that a failure there is only reported.
 """
 
+import contextlib
 import importlib
 import re
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from types import ModuleType
 from typing import Any
 
@@ -40,9 +42,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.report import OURS, Row, describe
-from benchmarks.timing import Call, CpuTimer, CudaTimer, Timing
+from benchmarks.timing import TURNS, Call, CpuTimer, CudaTimer
 
 Case = Mapping[str, Any]
+CEILING = "ceiling"
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,14 @@ def describe_failure(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line[:200]}"
 
 
+@contextlib.contextmanager
+def _recording_failure(row: Row, contender: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        row.failures[contender] = describe_failure(error)
+
+
 class Bench:
     """Runs the comparisons that the command line selects, and keeps their rows."""
 
@@ -105,7 +116,8 @@ class Bench:
         self.rows: list[Row] = []
         self.family = ""
         self._only, self._passes, self._peers = only, passes, peers
-        self._timer = CudaTimer(budget_ms) if self.on_gpu else CpuTimer(budget_ms)
+        self._budget_ms = budget_ms
+        self._timer = CudaTimer() if self.on_gpu else CpuTimer()
         self._section = self._case = ""
 
     def wants_peer(self, name: str) -> bool:
@@ -134,6 +146,23 @@ class Bench:
             torch.manual_seed(0)
             yield named[name]
 
+    def run_cases(
+        self,
+        section: str,
+        body: Callable[["Bench", Case], object],
+        *,
+        gpu: Sequence[Case],
+        cpu: Sequence[Case],
+    ) -> None:
+        """Calls `body` for each selected case. One that raises is recorded, and the rest run."""
+        for case in self.cases(section, gpu=gpu, cpu=cpu):
+            row = Row(self.family, section, self._case, "set-up")
+            with _recording_failure(row, OURS):
+                body(self, case)
+            if row.failures:
+                print(f"  {row.label}: {describe(row)}", flush=True)
+                self.rows.append(row)
+
     def compare(
         self,
         label: str,
@@ -146,9 +175,11 @@ class Bench:
         flops: float | None = None,
         moved_bytes: float | None = None,
         extra: Mapping[str, float] | None = None,
+        replay: bool = False,
     ) -> Row | None:
-        """Times `ours` if `check(ours())`, an error, is within `tolerance`; then the peers.
+        """Times the peers, in turns with `ours` if the error `check(ours())` is within `tolerance`.
 
+        With `replay`, every short call is timed as a graph, as a short `with_backward` always is.
         `flops` and `moved_bytes` add rates to the `extra` columns, which are read after the check,
         so that it can fill them. Returns None if the pass is not selected.
         """
@@ -157,18 +188,15 @@ class Bench:
             return None
         print(f"  {label}: ", end="", flush=True)
         row = Row(self.family, self._section, self._case, label)
-        try:
+        with _recording_failure(row, OURS):
             row.error = float(check(ours()))
             if not row.error <= tolerance:
                 raise ArithmeticError(f"wrong result, error above {tolerance:g}")
-            row.timings[OURS] = self._measure(ours)
-        except Exception as error:
-            row.failures[OURS] = describe_failure(error)
-        for name, call in (peers or {}).items():
-            if call is not None and self.wants_peer(name):
-                self._time_peer(row, name, call)
-        if ceiling:
-            row.ceiling_name, row.ceiling_ms = ceiling.name, self.time(ceiling.call) * ceiling.times
+        calls = {} if row.failures else {OURS: ours}
+        calls |= {name: f for name, f in (peers or {}).items() if f and self.wants_peer(name)}
+        self._take_turns(row, calls | ({CEILING: ceiling.call} if ceiling else {}), replay)
+        if ceiling and (timing := row.timings.pop(CEILING, None)):
+            row.ceiling_name, row.ceiling_ms = ceiling.name, timing.ms * ceiling.times
         if row.ms and flops:
             row.extra["TFLOP/s"] = flops / row.ms / 1e9
         if row.ms and moved_bytes:
@@ -181,7 +209,9 @@ class Bench:
     def time(self, call: Call) -> float:
         """The median milliseconds of a call that is not a contender."""
         call()
-        return self._measure(call).ms
+        trial = self._timer.prepare(call, replay=isinstance(call, ForwardBackward))
+        runs = TURNS * trial.runs_per_turn(self._budget_ms)
+        return statistics.median(self._timer.times(trial.call, runs))
 
     def summarise(self, section: str, label: str) -> None:
         """Prints the geometric mean and the range of a section's speed-ups over the best peer."""
@@ -198,12 +228,15 @@ class Bench:
     def note(self, text: str) -> None:
         print(f"== {self.family} {text}", flush=True)
 
-    def _measure(self, call: Call) -> Timing:
-        return self._timer.measure(call, replay=isinstance(call, ForwardBackward))
-
-    def _time_peer(self, row: Row, name: str, call: Call) -> None:
-        try:
-            call()
-            row.timings[name] = self._measure(call)
-        except Exception as error:
-            row.failures[name] = describe_failure(error)
+    def _take_turns(self, row: Row, calls: Mapping[str, Call], replay: bool) -> None:
+        """Turns give each call its share of the card's changing clock. One that fails drops out."""
+        trials = {}
+        for name, call in calls.items():
+            with _recording_failure(row, name):
+                call()
+                as_graph = replay or isinstance(call, ForwardBackward)
+                trials[name] = self._timer.prepare(call, replay=as_graph)
+        for _, (name, trial) in product(range(TURNS), trials.items()):
+            with _recording_failure(row, name):
+                trial.times += self._timer.times(trial.call, trial.runs_per_turn(self._budget_ms))
+        row.timings |= {name: t.timing() for name, t in trials.items() if name not in row.failures}

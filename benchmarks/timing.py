@@ -3,14 +3,14 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
-# Below this, a forward+backward mostly measures the CPU time of torch's autograd engine.
-REPLAY_BELOW_MS = 2.0
-FLUSH_BYTES = 256 << 20
-FEWEST_RUNS, MOST_RUNS = 3, 200
+# Below this, the host's time to launch a call, and autograd's above all, shows in its figure.
+REPLAY_BELOW_MS, RECHECK_BELOW_MS = 5.0, 50.0
+FLUSH_BYTES, FLUSH_MS = 256 << 20, 0.1
+TURNS, MOST_RUNS = 3, 200
 
 Call = Callable[[], object]
 
@@ -22,17 +22,29 @@ class Timing:
     replayed: bool = False
 
 
-def runs_within(budget_ms: float, run_ms: float) -> int:
-    return max(FEWEST_RUNS, min(MOST_RUNS, int(budget_ms / max(run_ms, 1e-3))))
+@dataclass
+class Trial:
+    """A call that is ready to be timed, and its times so far."""
+
+    call: Call
+    estimate_ms: float
+    peak_mib: float | None = None
+    replayed: bool = False
+    times: list[float] = field(default_factory=list)
+
+    def runs_per_turn(self, budget_ms: float) -> int:
+        return max(1, min(MOST_RUNS, int(budget_ms / max(self.estimate_ms, 1e-3))) // TURNS)
+
+    def timing(self) -> Timing:
+        return Timing(statistics.median(self.times), self.peak_mib, self.replayed)
 
 
 class CpuTimer:
-    def __init__(self, budget_ms: float) -> None:
-        self.budget_ms = budget_ms
+    def prepare(self, call: Call, *, replay: bool) -> Trial:
+        return Trial(call, self._once(call))
 
-    def measure(self, call: Call, *, replay: bool) -> Timing:
-        runs = runs_within(self.budget_ms, self._once(call))
-        return Timing(statistics.median(self._once(call) for _ in range(runs)))
+    def times(self, call: Call, runs: int) -> list[float]:
+        return [self._once(call) for _ in range(runs)]
 
     @staticmethod
     def _once(call: Call) -> float:
@@ -42,29 +54,25 @@ class CpuTimer:
 
 
 class CudaTimer:
-    """Medians of CUDA events, with L2 overwritten before each run."""
+    """Times by CUDA events, with L2 overwritten before each run."""
 
-    def __init__(self, budget_ms: float) -> None:
-        self.budget_ms = budget_ms
+    def __init__(self) -> None:
         self.flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
 
-    def measure(self, call: Call, *, replay: bool) -> Timing:
+    def prepare(self, call: Call, *, replay: bool) -> Trial:
         """`call` must have run once already, so that it has compiled and tuned itself."""
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        (first_ms,) = self._times(call, 1)
+        ms = min(self.times(call, 1))
         peak_mib = (torch.cuda.max_memory_allocated() - before) / 2**20
-        ms = self._median(call, first_ms)
+        if replay and ms < RECHECK_BELOW_MS:  # that run may have waited for the allocator
+            ms = min(self.times(call, 2))
         if replay and ms < REPLAY_BELOW_MS and (graph := capture(call)):
-            return Timing(self._median(graph.replay, ms), peak_mib, replayed=True)
-        return Timing(ms, peak_mib)
+            ms = min(self.times(graph.replay, 2))
+            return Trial(graph.replay, ms + FLUSH_MS, peak_mib, replayed=True)
+        return Trial(call, ms + FLUSH_MS, peak_mib)
 
-    def _median(self, call: Call, estimate_ms: float) -> float:
-        flush_ms = 0.1
-        runs = runs_within(self.budget_ms, estimate_ms + flush_ms)
-        return statistics.median(self._times(call, runs))
-
-    def _times(self, call: Call, runs: int) -> list[float]:
+    def times(self, call: Call, runs: int) -> list[float]:
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
         for start, end in events:
             self.flush.zero_()
