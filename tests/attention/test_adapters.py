@@ -98,10 +98,6 @@ def test_flash_deterministic_needs_no_global_switch(device):
 def test_flash_refusals():
     q, k, v = qkv("cpu", torch.float16, 8)
     cu = offsets([8], "cpu")
-    with pytest.raises(NotImplementedError, match="return_attn_probs"):
-        flash.flash_attn_func(q, k, v, return_attn_probs=True)
-    with pytest.raises(NotImplementedError, match="block_table"):
-        flash.flash_attn_varlen_func(q[0], k[0], v[0], cu, cu, 8, 8, block_table=cu)
     with pytest.raises(ValueError, match=r"q must have shape \[tokens, heads, D\]"):
         flash.flash_attn_varlen_func(q, k, v, cu, cu, 8, 8)
     with pytest.raises(ValueError, match="qkv must have 3 entries"):

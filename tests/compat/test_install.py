@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.processes import run_code
 from thinops import compat
 from thinops.compat import _install
 from thinops.compat._imports import loaded_modules
+from thinops.compat.adapters import flash_attn_padding
 
 LIBRARY = {
     "__init__.py": "from peer import layers\n__version__ = '1'",
@@ -107,6 +109,56 @@ def test_folder_with_the_name_is_not_the_library(peer_folder):
     (peer_folder / "__init__.py").unlink()
     compat.install()
     assert importlib.import_module("peer.ops").device == "ours"
+
+
+def test_a_partial_stand_in_is_absent_to_checks(serving_peer):
+    compat.install()
+    assert importlib.util.find_spec("peer") is None
+    with pytest.raises(metadata.PackageNotFoundError):
+        metadata.version("peer")
+    assert importlib.import_module("peer.ops").scan is our_scan
+
+
+def test_trl_finds_no_deepspeed():
+    checks = pytest.importorskip("trl.import_utils")
+    installed = checks.is_deepspeed_available()
+    compat.install()
+    assert checks.is_deepspeed_available() == installed
+
+
+def serve(monkeypatch, table):
+    monkeypatch.setattr(_install, "served_names", lambda: {"peer": table})
+    compat.install()
+
+
+def test_a_stand_in_with_a_version_has_a_distribution(serving_peer, monkeypatch):
+    serve(monkeypatch, {"peer": {"__version__": "2.5"}})
+    assert importlib.util.find_spec("peer") is not None
+    assert metadata.version("Peer") == importlib.import_module("peer").__version__ == "2.5"
+    assert [d.version for d in metadata.distributions() if d.name == "peer"] == ["2.5"]
+    compat.uninstall()
+    assert not list(metadata.distributions(name="peer"))
+
+
+def test_a_real_library_keeps_its_version(peer_folder, monkeypatch):
+    serve(monkeypatch, {"peer": {"__version__": "2.5"}})
+    assert importlib.import_module("peer").__version__ == "1"
+    assert not list(metadata.distributions(name="peer"))
+
+
+def test_another_distributions_part_of_the_package_still_imports(peer_folder, monkeypatch):
+    (peer_folder / "__init__.py").unlink()
+    monkeypatch.setattr(metadata, "packages_distributions", lambda: {"peer": ["peer", "peer-4"]})
+    serve(monkeypatch, {"peer": {"scan": our_scan, "__version__": "2.5"}})
+    assert importlib.import_module("peer.layers").layer() == "theirs"
+    assert sys.modules["peer"].scan is our_scan
+
+
+def test_an_adapter_that_only_fills_in(peer_folder, monkeypatch):
+    ours = flash_attn_padding.pad_input
+    serve(monkeypatch, {"peer.ops": {"scan": ours, "missing": ours}})
+    ops = importlib.import_module("peer.ops")
+    assert ops.scan() == "theirs" and ops.missing is ours
 
 
 @pytest.mark.parametrize("real", ["peer", ["peer"]])

@@ -2,11 +2,13 @@
 
 import importlib
 import importlib.util
+import inspect
 import pkgutil
 import sys
 from collections.abc import Iterable
 from types import ModuleType
 
+from thinops.compat import _flash_clients
 from thinops.compat._imports import ImportHook, is_stand_in, loaded_modules, stand_in, warn_broken
 from thinops.compat._transformers._hooks import registration
 
@@ -32,7 +34,7 @@ class _ServedPackage:
     def __init__(self, name: str, table: Table) -> None:
         self.name = name
         self.table = table
-        self.hook = ImportHook(name, self.serve)
+        self.hook = ImportHook(name, self.serve, table.get(name, {}).get("__version__"))
         self._changes: list[tuple[ModuleType, str, object]] = []
         self._replaced: list[tuple[object, object]] = []  # (theirs, ours)
 
@@ -75,8 +77,10 @@ class _ServedPackage:
 
     def _serve(self, module: ModuleType, attribute: str, ours: object) -> None:
         theirs = getattr(module, attribute, _ABSENT)
-        if theirs is ours or (theirs is not _ABSENT and not callable(ours)):
-            return  # the real library knows its own constants best
+        # The real library knows its own constants best.
+        replaces = callable(ours) and getattr(inspect.getmodule(ours), "REPLACES", True)
+        if theirs is ours or (theirs is not _ABSENT and not replaces):
+            return
         if callable(theirs):
             self._replaced.append((theirs, ours))
         self._set(module, attribute, ours)
@@ -114,10 +118,13 @@ def install(*, real: Iterable[str] = ()) -> None:
     for package in _installed:
         package.hook.attach()
     registration.attach()
+    if "flash_attn" not in real:
+        _flash_clients.attach()
 
 
 def uninstall() -> None:
     """Undoes `install`. Names that other code has already imported stay bound to thinops."""
+    _flash_clients.detach()
     registration.detach()
     while _installed:
         _installed.pop().restore()

@@ -19,7 +19,8 @@ def banner(real: Sequence[str]) -> str:
     lines = ["thinops serves these names, so whatever the script reports for them is thinops' own:"]
     for package, table in sorted(served_names().items()):
         names = sorted(
-            {name for attributes in table.values() for name in attributes}, key=str.lower
+            {name for attributes in table.values() for name in attributes} - {"__version__"},
+            key=str.lower,
         )
         text = f"{package}: {'left real' if package in real else ', '.join(names)}"
         lines += textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent="      ")

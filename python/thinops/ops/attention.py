@@ -170,6 +170,28 @@ def add_gradients(
     )  # fmt: skip
 
 
+def write_gradients(
+    x: Inputs,
+    o: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    delta: Tensor,
+    gradients: Gradients,
+    deterministic: bool,
+) -> None:
+    """The same, overwriting them. o and lse may be those of a larger set of keys than x's."""
+    dq, dk, dv = gradients
+    C.attention_bwd(
+        x, o=o, lse=lse, dout=dout, dq=dq, dk=dk, dv=dv, delta=delta, accumulate=False,
+        deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),
+    )  # fmt: skip
+
+
+def new_seed(q: Tensor) -> Tensor:
+    """For dropout, from torch's generator."""
+    return torch.randint(2**63 - 1, (1,), device=q.device)
+
+
 def map_operands(
     function: Callable[[Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -223,7 +245,7 @@ def attend(
     scale = scale_or_default(scale, q)
     cu_q, cu_k = offset_pair(cu_seqlens)
     pattern, block = (None, 0) if layout is None else (layout._pattern_on(q.device), layout.block)
-    seed = torch.randint(2**63 - 1, (1,), device=q.device) if dropout_p else None
+    seed = new_seed(q) if dropout_p else None
     pool, tokens, cu_cmp = pooling
     with_lse = bool(return_lse) or (
         torch.is_grad_enabled()
