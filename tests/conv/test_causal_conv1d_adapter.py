@@ -11,8 +11,11 @@ from tests.accuracy import STRIDINGS, compare, restride
 from tests.conv.helpers import random
 from tests.helpers import offsets
 from thinops.compat.adapters.causal_conv1d_conv import (
+    causal_conv1d_bwd_function,
     causal_conv1d_fn,
+    causal_conv1d_fwd_function,
     causal_conv1d_update,
+    causal_conv1d_update_function,
     causal_conv1d_varlen_states,
 )
 from thinops.reference import conv as reference
@@ -118,12 +121,60 @@ def test_final_states_out_is_filled_only_on_request(device):
         causal_conv1d_fn(x, weight, return_final_states=True, final_states_out=out[None])
 
 
-def test_seq_idx_excludes_states(device):
+@pytest.mark.parametrize("length", [0, 2, 30])
+def test_initial_states_precede_the_first_sequence_alone(device, length):
+    ids = torch.tensor([[3] + [4] * 29, [0] * 20 + [-1] * 10], device=device)[:, :length]
+    with_states = F.pad(ids, (3, 0))
+    with_states[0, :3] = 3
+
+    def expected(x, weight, bias, states):
+        tokens = torch.cat([states, x], 2).mT
+        return reference.causal_conv1d_by_ids(tokens, weight, bias, with_states, "silu")[:, 3:].mT
+
+    def ours(x, weight, bias, states):
+        return causal_conv1d_fn(x, weight, bias, ids, states, activation="silu")
+
+    x, weight, bias = problem(2, 8, length, 4, device, torch.bfloat16)
+    compare(ours, expected, channel_last(x), weight, bias, random(2, 8, 3, device=device).to(x))
+
+
+@pytest.mark.parametrize("option", ["time-contiguous", "ids", "states", "ids and states"])
+def test_cpp_functions_agree_with_autograd(device, option):
+    x, weight, bias = problem(2, 8, 30, 4, device, torch.float32)
+    x = x if option == "time-contiguous" else channel_last(x)
+    ids = (torch.arange(30, device=device) // 7).expand(2, -1) if "ids" in option else None
+    states = random(2, 8, 3, device=device) if "states" in option else None
+    leaves = [t.requires_grad_() for t in (x, weight, bias, states) if t is not None]
+    final, dfinal = random(2, 2, 8, 3, device=device) if option == "states" else (None, None)
+    dy, dxz = torch.randn_like(x), torch.zeros(2, 16, 30, device=device)
+
+    y = causal_conv1d_fwd_function(x, weight, bias, ids, states, final, True)
+    gradients = causal_conv1d_bwd_function(
+        x, weight, bias, dy, ids, states, dfinal, dxz[:, :8], states is not None, True
+    )
+    expected = causal_conv1d_fn(x, weight, bias, ids, states, final is not None, None, "silu")
+    torch.testing.assert_close(y if final is None else (y, final), expected)
+    incoming = dy if final is None else (dy, dfinal)
+    expected = torch.autograd.grad(expected, leaves, incoming)
+    torch.testing.assert_close([g for g in gradients if g is not None], expected)
+    assert not y.requires_grad and torch.equal(dxz[:, :8], gradients[0])
+
+
+def test_cpp_update_function(device):
+    x, weight, bias = problem(2, 8, 5, 4, device, torch.float32)
+    state = x[..., :4].clone()
+    y = causal_conv1d_update_function(x[..., 4:], state, weight, bias, True, None, None)
+    torch.testing.assert_close(y, causal_conv1d_fn(x, weight, bias, activation="silu")[..., 4:])
+    assert torch.equal(state, x[..., 1:])
+
+
+def test_seq_idx_excludes_final_states(device):
     x, weight, _ = problem(1, 8, 5, 4, device, torch.float32)
     ids = torch.zeros(1, 5, dtype=torch.int32, device=device)
-    for option in {"return_final_states": True}, {"initial_states": x[..., :3]}:
-        with pytest.raises(ValueError, match="cannot be combined with seq_idx"):
-            causal_conv1d_fn(x, weight, seq_idx=ids, **option)
+    with pytest.raises(ValueError, match="cannot be combined with seq_idx"):
+        causal_conv1d_fn(x, weight, seq_idx=ids, return_final_states=True)
+    with pytest.raises(ValueError, match=r"initial_states must have shape .* = \(1, 8, 3\)"):
+        causal_conv1d_fn(x, weight, seq_idx=ids, initial_states=x)
     with pytest.raises(ValueError, match=r"seq_idx must have shape \[B, T\] = \(1, 5\)"):
         causal_conv1d_fn(x, weight, seq_idx=ids[:, :4])
 

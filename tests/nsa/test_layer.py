@@ -159,6 +159,12 @@ def test_flas_layer_decodes(masked):
         torch.testing.assert_close(o, expected[:, start:end], **CLOSE)
 
 
+def test_in_flas_layer_offsets_win_over_a_mask():
+    layer, x = fla_nsa.NativeSparseAttention(*SIZES.values()), padded_batch("cpu")[0][:1]
+    cu_seqlens, mask = offsets([9, x.shape[1] - 9], "cpu"), torch.rand(x.shape[:2]) < 0.5
+    assert torch.equal(layer(x, mask, cu_seqlens=cu_seqlens)[0], layer(x, cu_seqlens=cu_seqlens)[0])
+
+
 def test_flas_functions():
     q, k, v = qkv("cpu", torch.float32, 120, size=8)
     g, cu_seqlens = gates(q), offsets([100, 20], "cpu")

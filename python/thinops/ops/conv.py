@@ -101,7 +101,7 @@ forward_op = Op(
     fake=_allocate_forward,
     group=_Inputs,
 )
-_backward_op = Op(
+backward_op = Op(
     "conv_backward({group}, bool[] wanted, bool time_contiguous, Tensor dy, Tensor? dfinal)"
     " -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     run=_run_backward,
@@ -129,7 +129,7 @@ def _backward(
     masked = ctx.needs_input_grad[_RESIDUAL] and (cu_seqlens is not None or seq_idx is not None)
     gradients: Gradients = (None,) * 5
     if any(wants) or masked:
-        gradients = _backward_op(
+        gradients = backward_op(
             *saved, ctx.state_length, ctx.silu, (*wants, masked), ctx.time_contiguous, dy, dfinal
         )
     dresidual = dy if ctx.needs_input_grad[_RESIDUAL] and not masked else gradients[4]

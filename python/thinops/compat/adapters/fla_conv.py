@@ -213,5 +213,7 @@ SERVES: dict[str, dict[str, object]] = {
     "fla.modules": {"ShortConvolution": ShortConvolution},
     "fla.modules.convolution": _CONVOLUTION,
     "fla.modules.causal_conv1d": _CONVOLUTION,  # their home from fla 0.6 on
+    "fla.modules.causal_conv1d.ops": _CONVOLUTION,
+    "fla.ops.utils": {"prepare_sequence_ids": prepare_sequence_ids},
     "fla.ops.utils.index": {"prepare_sequence_ids": prepare_sequence_ids},
 }

@@ -120,18 +120,22 @@ class FusedLinearCrossEntropyLoss(ConfiguredLoss):
         return fused_linear_cross_entropy_loss(x, target, weight, bias, **self._options())
 
 
+_PLAIN: dict[str, object] = {
+    "FusedCrossEntropyLoss": FusedCrossEntropyLoss,
+    "cross_entropy_loss": cross_entropy_loss,
+}
+_LINEAR: dict[str, object] = {
+    "FusedLinearCrossEntropyLoss": FusedLinearCrossEntropyLoss,
+    "fused_linear_cross_entropy_loss": fused_linear_cross_entropy_loss,
+}
 SERVES: dict[str, dict[str, object]] = {
     "fla.modules": {
         "FusedCrossEntropyLoss": FusedCrossEntropyLoss,
         "FusedLinearCrossEntropyLoss": FusedLinearCrossEntropyLoss,
     },
-    "fla.modules.fused_cross_entropy": {
-        "FusedCrossEntropyLoss": FusedCrossEntropyLoss,
-        "cross_entropy_loss": cross_entropy_loss,
-    },
-    "fla.modules.fused_linear_cross_entropy": {
-        "FusedLinearCrossEntropyLoss": FusedLinearCrossEntropyLoss,
-        "fused_linear_cross_entropy_loss": fused_linear_cross_entropy_loss,
-    },
+    "fla.modules.fused_cross_entropy": _PLAIN,
+    "fla.modules.fused_cross_entropy.ops": _PLAIN,
+    "fla.modules.fused_linear_cross_entropy": _LINEAR,
+    "fla.modules.fused_linear_cross_entropy.ops": _LINEAR,
     "fla.modules.l2warp": {"l2_warp": l2_warp},
 }

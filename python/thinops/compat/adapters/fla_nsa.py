@@ -152,6 +152,8 @@ class NativeSparseAttention(nn.NativeSparseAttention):
         """fla's cache holds no pooled keys, so each step pools all of them again."""
         x, cache, cu_seqlens = hidden_states, past_key_values, kwargs.get("cu_seqlens")
         past = 0 if cache is None else cache.get_seq_length(self.layer_idx)
+        if cu_seqlens is not None:  # as in fla, offsets win over a mask
+            attention_mask = None
         mask = self._checked_mask(x, attention_mask, cu_seqlens, past > 0, (past,))
         if past > 0:
             check_not_capturing("a step that continues a cache", x)
