@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 import thinops
-from tests.attention.helpers import assert_close, offsets, qkv, results
+from tests.attention.helpers import assert_close, qkv, results
+from tests.helpers import offsets
 from thinops.reference import attention as reference
 
 LENGTHS = [24, 72]

@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.attention.helpers import assert_close, offsets, paged, qkv
+from tests.attention.helpers import assert_close, paged, qkv
+from tests.helpers import offsets
 from thinops.compat.adapters import flash_attn_3
 from thinops.compat.adapters.flash_attn_attention import flash_attn_varlen_func
 from thinops.compat.adapters.flash_attn_cache import flash_attn_with_kvcache

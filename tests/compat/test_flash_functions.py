@@ -7,8 +7,9 @@ import torch
 
 import thinops
 from tests.accuracy import compare
-from tests.attention.helpers import assert_close, offsets, qkv, results
+from tests.attention.helpers import assert_close, qkv, results
 from tests.compat.test_flash_cache import turned
+from tests.helpers import offsets
 from thinops.compat.adapters import flash_attn_3, flash_attn_attention, flash_attn_loss
 from thinops.compat.adapters import flash_attn_padding as padding
 from thinops.compat.adapters import flash_attn_passes as passes
