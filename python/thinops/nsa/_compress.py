@@ -102,7 +102,7 @@ def compress_blocks(
 
 
 def choose_blocks(
-    q: Tensor, k: Tensor, lse: Tensor, blocks: Blocks, scale: float, slots: int
+    q: Tensor, k: Tensor, lse: Tensor, blocks: Blocks, scale: float, slots: Any
 ) -> Any:
     """There may be fewer than `slots`, if the rest could only hold -1."""
     if isinstance(slots, torch.SymInt) or slots > _FEW_SLOTS:

@@ -56,7 +56,7 @@ _TENSORS = tensor_count(_Inputs)
 # Those that selection's kernels read.
 _SELECTED = "q k v g_slc g_cmp g_swa o_cmp o_swa indices counts cu_q cu_k block scale"
 _Selection = namedtuple("_Selection", _SELECTED)  # type: ignore[misc]
-_selection_of = attrgetter(*_Selection._fields)
+_selection_of = attrgetter(*_SELECTED.split())
 
 
 def compression_inputs(q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> Inputs:

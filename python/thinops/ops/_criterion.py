@@ -204,8 +204,9 @@ class Criterion:
         self.target, class_weight, divisor, reduction, group, *numbers = options
         self.group = find_group(group)
         rank, ranks = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
-        self._reduction = _Reduction._make((divisor, reduction == "mean", empty_mean_is_zero))
-        self._formula = _Formula._make((class_weight, rank * width, ranks * width, *numbers))
+        new = tuple.__new__  # a named tuple's own constructor is slower
+        self._reduction = new(_Reduction, (divisor, reduction == "mean", empty_mean_is_zero))
+        self._formula = new(_Formula, (class_weight, rank * width, ranks * width, *numbers))
 
     def scan(self, logits: Tensor, target: Tensor, statistics: Tensor) -> None:
         C.loss_scan(
