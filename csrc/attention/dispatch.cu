@@ -74,7 +74,8 @@ static Status prepare(Params *p, const AttentionParams *a, const Call *call) {
   p->ragged = given(&a->cu_q) || given(&a->key_lengths);
   p->plain = a->q.dtype != F32 && p->scale > 0 && p->softcap == 0 && !given(&a->slopes);
   p->stages_bias = a->mask.dtype == a->q.dtype && a->q.dtype != F32 && !given(&a->cu_q) &&
-                   a->mask.stride[3] == 1 && lines_aligned(&a->mask, 3);
+                   a->mask.stride[3] == 1 && a->mask.stride[2] == (int)a->mask.stride[2] &&
+                   lines_aligned(&a->mask, 3);
   Tensor *const operands[] = {&p->a.q, &p->a.k, &p->a.v, &p->a.dout};
   TRY(cuda_align_all_rows(call, operands, COUNT_OF(operands)));
   return summarise_mask(p, call);

@@ -32,6 +32,10 @@ DEVICE void forward_tile(const Params &p, Shared<S> &shared, const WorkTile &til
   for (bool first = true, steady = false;; first = false, c->steps++) {
     float s[S::COLUMNS / 2];
     await(shared.step_pipeline, c->steps);
+    if (S::STAGES_BIAS && RARELY(p.stages_bias)) {
+      const Step step = read_step(shared.steps[c->steps % S::STAGES]);
+      fetch_bias<FWD, S::COLUMNS>(p, score_tile(shared, tile, step, c->warp));
+    }
     await_turn<S>(c->warp);
     hold_registers(out);
     wgmma_fence();
@@ -48,17 +52,15 @@ DEVICE void forward_tile(const Params &p, Shared<S> &shared, const WorkTile &til
     pass_turn<S>(c->warp);
     const ScoreTile at = score_tile(shared, tile, step, c->warp);
     Visible visible = {};
-    if (step.flags & SPECIAL) {
-      fetch_bias<FWD, S::COLUMNS>(p, at);
-      visible = find_visible<FWD, S::COLUMNS>(p, at);
-    }
+    if (step.flags & PARTIAL) visible = find_visible<FWD, S::COLUMNS>(p, at);
     wgmma_wait<1>();
     hold_registers(s);
     release(shared.step_pipeline, c->steps);
     const float scale = step.flags & SPECIAL ? prepare_scores<T>(p, at, visible, s) : p.scale;
 
-    // The keys at a window's edge are a query's neighbours, and often its largest.
-    const bool tries = steady && !(step.flags & EDGE);
+    // Small tiles have too few steps to gain from trying. The keys at a window's edge are a query's
+    // neighbours, and often its largest.
+    const bool tries = S::ROWS > 64 && steady && !(step.flags & EDGE);
     if (tries) {
       wgmma_wait<0>();
       hold_registers(out);
@@ -66,7 +68,7 @@ DEVICE void forward_tile(const Params &p, Shared<S> &shared, const WorkTile &til
     }
     if (!tries || !try_same_max(&softmax, s, scale, &weights)) {
       weigh_scores<T>(p, at, scale, &softmax, s);
-      steady = is_steady(softmax) && !given(&p.a.seed);
+      steady = S::ROWS > 64 && is_steady(softmax) && !given(&p.a.seed);
       hold_registers(s);
       wgmma_wait<0>();
       hold_registers(out);

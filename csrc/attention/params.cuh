@@ -75,6 +75,7 @@ struct Params {
 
   int block_shift;            // log2(block)
   int mask_block, alignment;  // see block_iterator.cuh
+  bool right_edge_only;       // a row sees each step from its first column on
   bool ragged;                // with cu_seqlens or key_lengths
   bool plain;                 // 16-bit operands, no soft cap, no ALiBi and a positive scale
   bool stages_bias;           // the mask's rows are aligned vectors of q's dtype

@@ -115,6 +115,7 @@ static inline Status plan_schedule(Params *p, Pass pass, int rows, int columns, 
   const int cuts =
       (given(&a.pattern) ? (int)a.block : 0) | (given(&a.page_table) ? p->page.value : 0);
   p->mask_block = cuts ? (cuts | columns) & -(cuts | columns) : columns;
+  p->right_edge_only = a.left >= UNBOUNDED && a.pool == 1 && p->mask_block == columns;
   const bool anywhere = pass == FWD && !cuts && !given(&a.mask);
   p->alignment = anywhere ? CELL : p->mask_block & -p->mask_block;
   return OK;

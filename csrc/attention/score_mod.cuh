@@ -66,14 +66,15 @@ DEVICE void fetch_bias(const Params &p, ScoreTile at) {
   const int bytes = 2 * min(max(at.tile.s.k_length - key, 0), 8);
   const uint16_t *from = (const uint16_t *)mask->data + (bytes ? key : 0) +
                          offset_of(mask, at.tile.s.batch, at.step.head, 0);
+  const WorkTile tile = at.tile;  // or each copy would read it from shared memory again
   __syncwarp();
-#pragma unroll 2
+#pragma unroll 4
   for (int row = first_row; row < Tile::ROWS; row += ROWS_AT_ONCE) {
     const int query = KEYS_RESIDENT
-                          ? min(cell_start(at.step, row / CELL) + first_row, at.tile.s.q_length - 1)
-                          : row_token<PASS>(p, at.tile, 16 * at.warp + row);
+                          ? min(cell_start(at.step, row / CELL) + first_row, tile.s.q_length - 1)
+                          : row_token<PASS>(p, tile, 16 * at.warp + row);
     copy_async(shared_address(at.staging) + vector_offset<Tile>(row, vector),
-               from + query * mask->stride[2], bytes);
+               from + (int64_t)query * (int)mask->stride[2], bytes);
   }
   copy_async_commit();
 }

@@ -97,7 +97,13 @@ DEVICE Visible find_visible(const Params &p, ScoreTile at) {
   if (at.step.flags & GAPS) {
     visible.halves[0] = visible.halves[1] = __ballot_sync(ALL_LANES, at.step.warps >> at.warp & 1);
   }
-  if (at.step.flags & EDGE) {
+  if (PASS == FWD && (at.step.flags & EDGE) && p.right_edge_only) {
+    const int start = cell_start(at.step, 0), keys = at.tile.s.k_length - start;
+    const int end = at.tile.row + at.tile.s.shift + (int)p.a.right + 1 - start;
+#pragma unroll
+    for (int h = 0; h < 2; h++)
+      visible.halves[h] &= bits_before(min(end + divide(lane_row(at.warp, h), p.pack), keys));
+  } else if (at.step.flags & EDGE) {
 #pragma unroll
     for (int h = 0; h < 2; h++) visible.halves[h] &= bits_in_window<PASS, N>(p, at, h);
   }
