@@ -1,10 +1,11 @@
-"""Cross entropy on logits against a copy, and the linear loss against its GEMMs alone."""
+"""Cross entropy on logits against a copy, and the output layer against its GEMMs alone."""
 
+import contextlib
 import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from torch import Tensor
 
 import thinops
 from benchmarks.harness import Bench, Case, Ceiling, describe_failure, relative_error, with_backward
+from thinops.reference import loss as reference
 
 Loss = Callable[[], Tensor]
 Losses = dict[str, Loss | None]
@@ -48,11 +50,13 @@ def on_logits(bench: Bench, case: Case) -> None:
     target = torch.randint(shape[1], shape[:1], device=bench.device)
     expected = expected_on_logits(logits, target)
     fla = bench.optional("fla.modules.fused_cross_entropy")
+    quack = bench.optional("quack.cross_entropy")
     ours = functools.partial(thinops.cross_entropy, logits, target)
     peers: Losses = {
         "eager": lambda: eager_loss(logits, target),
         "torch.compile": (lambda: compiled(eager_loss)(logits, target)) if bench.on_gpu else None,
         "fla": fla and (lambda: fla.FusedCrossEntropyLoss()(logits, target)),
+        "quack": quack and (lambda: quack.cross_entropy(logits, target)),
     }
     bench.compare(
         "forward",
@@ -72,21 +76,43 @@ def on_logits(bench: Bench, case: Case) -> None:
     )
 
 
-def expected_linear(target: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
-    """The loss and gradients from fp32 operands. TF32 holds their bf16 values exactly."""
-    x, *head = floats = [t.detach().float().requires_grad_() for t in leaves]
-    loss, count = x.new_zeros(()), (target >= 0).sum()
+@contextlib.contextmanager
+def tf32() -> Iterator[None]:
+    """TF32 holds bf16 operands exactly."""
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")
     try:
-        for start in range(0, len(x), REFERENCE_ROWS):
-            run = slice(start, start + REFERENCE_ROWS)
-            part = F.cross_entropy(F.linear(x[run], *head), target[run], reduction="sum") / count
-            part.backward()
-            loss += part.detach()
+        yield
     finally:
         torch.set_float32_matmul_precision(precision)
-    return [loss, *(t.grad for t in floats)]
+
+
+def expected_sum(part: Callable[..., Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:
+    """The sum of `part(run of rows, *leaves)` over the rows, and its gradients, in fp32."""
+    floats = [t.detach().float().requires_grad_() for t in leaves]
+    total = floats[0].new_zeros(())
+    with tf32():
+        for start in range(0, len(floats[0]), REFERENCE_ROWS):
+            value = part(slice(start, start + REFERENCE_ROWS), *floats)
+            value.backward()
+            total += value.detach()
+    return [total, *(t.grad for t in floats)]
+
+
+def expected_linear(target: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
+    def part(run: slice, x: Tensor, *head: Tensor) -> Tensor:
+        logits = F.linear(x[run], *head)
+        return F.cross_entropy(logits, target[run], reduction="sum") / (target >= 0).sum()
+
+    return expected_sum(part, leaves)
+
+
+def random_layer(bench: Bench, case: Case) -> tuple[Tensor, Tensor, Tensor]:
+    """x, target and weight. Logits much larger than these make gradients mostly rounding error."""
+    like = {"dtype": case.get("dtype", torch.bfloat16), "device": bench.device}
+    x = torch.randn(case["N"], case["H"], **like).requires_grad_()
+    weight = torch.randn(case["V"], case["H"], **like).mul_(case["H"] ** -0.5).requires_grad_()
+    return x, torch.randint(case["V"], (case["N"],), device=bench.device), weight
 
 
 def linear_peers(
@@ -96,6 +122,7 @@ def linear_peers(
     fla = bench.optional("fla.modules.fused_linear_cross_entropy")
     liger = bench.optional("liger_kernel.ops.fused_linear_cross_entropy")
     cut = bench.optional("cut_cross_entropy")
+    quack = bench.optional("quack.linear_cross_entropy")
     inputs = x, target, weight, bias
     peers: Losses = {"eager": lambda: eager_linear_loss(*inputs)}
     if bench.on_gpu:
@@ -109,6 +136,11 @@ def linear_peers(
     if liger:
         function = liger.LigerFusedLinearCrossEntropyFunction
         peers["Liger"] = lambda: function.apply(x, weight, target, bias)[0]
+    if quack and bias is None:  # its chunk must not be as long as H
+        peers["quack"] = lambda: quack.chunked_linear_cross_entropy(x, weight, target, 8192)
+    if hasattr(F, "linear_cross_entropy") and bias is None:  # it takes chunks only given options
+        options = torch.nn.LinearCrossEntropyOptions()
+        peers["torch's own"] = lambda: F.linear_cross_entropy(x, weight, target, options=options)
     if cut:  # 25.1 takes no bias, so it runs only in the case that has none
         extra = {} if bias is None else {"bias": bias}
         peers["cut-cross-entropy"] = lambda: cut.linear_cross_entropy(x, weight, target, **extra)
@@ -116,13 +148,14 @@ def linear_peers(
 
 
 def products(x: Tensor, weight: Tensor, count: int) -> Callable[[], None]:
-    """The first `count` GEMMs of a training step, each over all rows."""
+    """GEMMs over all rows: the logits once or twice and, from three on, both gradients."""
     # cuBLAS is six times slower on a number of classes that is no multiple of 8.
     x, weight = x.detach(), weight.detach()[: len(weight) // 8 * 8]
 
     def run() -> None:
-        logits = x @ weight.T
-        if count == 3:
+        for _ in range(2 - count % 2):
+            logits = x @ weight.T
+        if count >= 3:
             torch.mm(logits, weight), torch.mm(logits.T, x)
 
     return run
@@ -156,50 +189,101 @@ def errors_of(bench: Bench, steps: dict[str, Callable | None], expected: list[Te
     return errors
 
 
+def compare_passes(
+    bench: Bench,
+    ours: Loss,
+    peers: Losses,
+    leaves: Sequence[Tensor],
+    expected: list[Tensor],
+    counts: tuple[int, int],
+    rows: Tensor | None = None,
+) -> None:
+    """With gradients and without, beside `counts` GEMMs of `rows` or of all x."""
+    x, weight = leaves[0] if rows is None else rows, leaves[1]
+    steps = {name: with_backward(peer, leaves) for name, peer in peers.items()}
+
+    def compare(label: str, call: Callable, others: dict, count: int) -> None:
+        gemms, extra = products(x, weight, count), {}
+
+        def check(results: Tensor | Sequence[Tensor]) -> float:
+            extra[IN_TURNS] = ratio_in_turns(bench, call, gemms)
+            if isinstance(results, Tensor):
+                return relative_error(results, expected[0])
+            extra.update(errors_of(bench, steps, expected))
+            return relative_error(results, expected)
+
+        flops, ceiling = 2 * count * len(x) * weight.numel(), Ceiling(f"GEMM x {count}", gemms)
+        bench.compare(
+            label, call, check=check, peers=others, ceiling=ceiling, flops=flops, extra=extra
+        )
+
+    compare("forward+backward", with_backward(ours, leaves), steps, counts[0])
+    with torch.no_grad():
+        compare("no_grad forward", ours, peers, counts[1])
+
+
 def linear(bench: Bench, case: Case) -> None:
-    rows, classes, width = case["N"], case["V"], case["H"]
-    like = {"dtype": torch.bfloat16, "device": bench.device}
-    x = torch.randn(rows, width, **like).requires_grad_()
-    # Logits of deviation 1: much larger ones make every contender's gradient mostly rounding error.
-    weight = torch.randn(classes, width, **like).mul_(width**-0.5).requires_grad_()
-    bias = torch.randn(classes, **like).requires_grad_() if case["bias"] else None
-    target = torch.randint(classes, (rows,), device=bench.device)
+    x, target, weight = random_layer(bench, case)
+    bias = torch.randn_like(weight[:, 0]).requires_grad_() if case.get("bias") else None
     skip = "ignored" in case
     if skip:
-        target[torch.randperm(rows)[: int(rows * case["ignored"])]] = -100
+        target[torch.randperm(len(x))[: int(len(x) * case["ignored"])]] = -100
     leaves = [t for t in (x, weight, bias) if t is not None]
-    expected = expected_linear(target, leaves)
-
-    every_row = functools.partial(thinops.linear_cross_entropy, x, target, weight, bias)
-    ours = functools.partial(every_row, skip_ignored=skip)
+    budget = case["MiB"] << 20 if "MiB" in case else None
+    every_row = functools.partial(
+        thinops.linear_cross_entropy, x, target, weight, bias, memory_budget=budget
+    )
     peers = linear_peers(bench, x, target, weight, bias)
     if skip:
         peers["thinops, not skipping"] = every_row
-    counted = x[target >= 0]
-    flops = 2 * len(counted) * classes * width
-    step, three = with_backward(ours, leaves), products(counted, weight, 3)
-    steps = {name: with_backward(peer, leaves) for name, peer in peers.items()}
-    extra: dict[str, float] = {}
+    ours = functools.partial(every_row, skip_ignored=skip)
+    expected = expected_linear(target, leaves)
+    compare_passes(bench, ours, peers, leaves, expected, (3, 1), x[target >= 0])
 
-    def check_step(results: Sequence[Tensor]) -> float:
-        extra[IN_TURNS] = ratio_in_turns(bench, step, three)
-        extra.update(errors_of(bench, steps, expected))
-        return relative_error(results, expected)
 
-    ceiling = Ceiling("3 GEMMs", three)
-    options = {"peers": steps, "ceiling": ceiling, "flops": 3 * flops, "extra": extra}
-    bench.compare("forward+backward", step, check=check_step, **options)
+def log_probs(bench: Bench, case: Case) -> None:
+    """A policy gradient with an entropy bonus."""
+    x, target, weight = random_layer(bench, case)
+    advantage = torch.rand(len(x), device=bench.device)
+    liger = bench.optional("liger_kernel.ops.fused_linear_scaled_cross_entropy")
 
-    one = products(counted, weight, 1)
-    extra.clear()
+    def objective(
+        log_probs: Tensor, entropy: Tensor, *_: Tensor, run: slice = slice(None)
+    ) -> Tensor:
+        return (advantage[run] * log_probs + 0.1 * entropy).sum()
 
-    def check_loss(loss: Tensor) -> float:
-        extra[IN_TURNS] = ratio_in_turns(bench, ours, one)
-        return relative_error(loss, expected[0])
+    def part(run: slice, x: Tensor, weight: Tensor) -> Tensor:
+        return objective(*reference.linear_log_probs(x[run], target[run], weight), run=run)
 
-    options = {"peers": peers, "ceiling": Ceiling("1 GEMM", one), "flops": flops, "extra": extra}
-    with torch.no_grad():
-        bench.compare("no_grad forward", ours, check=check_loss, **options)
+    def by_liger() -> Tensor:
+        function = liger.LigerFusedLinearScaledCrossEntropyFunction
+        loss, entropy = function.apply(x, weight, target, return_entropy=True)
+        return objective(-loss, entropy)
+
+    def ours() -> Tensor:
+        return objective(*thinops.linear_log_probs(x, target, weight))
+
+    peers = {"Liger": liger and by_liger}
+    compare_passes(bench, ours, peers, (x, weight), expected_sum(part, (x, weight)), (4, 1))
+
+
+def divergence(bench: Bench, case: Case) -> None:
+    (x, _, weight), beta = random_layer(bench, case), case["beta"]
+    x_teacher, _, weight_teacher = (t.detach() for t in random_layer(bench, case))
+    fla = bench.optional("fla.modules.fused_kl_div") if beta == 0 else None
+    liger = bench.optional("liger_kernel.ops.fused_linear_jsd")
+    inputs = x, weight, x_teacher, weight_teacher
+
+    def part(run: slice, x: Tensor, weight: Tensor) -> Tensor:
+        teacher = x_teacher[run].float(), weight_teacher.float()
+        return reference.linear_divergence(x[run], weight, *teacher, beta=beta, divisor=len(x))
+
+    peers: Losses = {
+        "fla": fla and (lambda: fla.fused_kl_div_loss(x, x_teacher, weight, weight_teacher)),
+        "Liger": liger and (lambda: liger.LigerFusedLinearJSDFunction.apply(*inputs, None, beta)),
+    }
+    ours = functools.partial(thinops.linear_divergence, *inputs, beta=beta)
+    compare_passes(bench, ours, peers, (x, weight), expected_sum(part, (x, weight)), (4, 2))
 
 
 def run(bench: Bench) -> None:
@@ -209,10 +293,24 @@ def run(bench: Bench) -> None:
     ):
         on_logits(bench, case)
 
-    head = {"V": 120000, "H": 4096, "bias": True}
-    heads = [{"N": rows} | head for rows in (512, 8192, 16384, 65536)]
-    heads.append({"N": 8192} | head | {"bias": False})
-    heads.append({"N": 16384} | head | {"ignored": 0.5})
-    heads.append({"N": 32768, "V": 50257, "H": 1024, "bias": False})
-    for case in bench.cases("linear", gpu=heads, cpu=[{"N": 64, "V": 1000, "H": 64, "bias": True}]):
+    wide, narrow = {"V": 128256, "H": 4096}, {"V": 151936, "H": 1024}
+    biased = {"V": 120000, "H": 4096, "bias": True}
+    heads = [
+        {"N": 32768} | wide,
+        {"N": 32768} | narrow,
+        {"N": 32768, "V": 50257, "H": 1024},
+        *({"N": rows} | biased for rows in (512, 8192, 16384, 65536)),
+        {"N": 16384} | biased | {"ignored": 0.5},
+        {"N": 512} | wide | {"dtype": torch.float16},
+        {"N": 8192, "V": 128256, "H": 2048, "MiB": 128},
+    ]
+    tiny = {"N": 64, "V": 1000, "H": 64}
+    for case in bench.cases("linear", gpu=heads, cpu=[tiny | {"bias": True}]):
         linear(bench, case)
+
+    policy = {"N": 16384, "V": 151936, "H": 4096}
+    for case in bench.cases("log_probs", gpu=[policy], cpu=[tiny]):
+        log_probs(bench, case)
+    pairs = [policy | {"beta": beta} for beta in (0.0, 0.5)]
+    for case in bench.cases("divergence", gpu=pairs, cpu=[tiny | {"beta": 0.5}]):
+        divergence(bench, case)

@@ -130,6 +130,25 @@ def linear_cross_entropy(make):
     return function, make.values((5, 8), (40, 8), (40,))
 
 
+def log_probs(make):
+    target = make.indices([[3, 3], [-100, -100], [39, 0], [0, -100], [17, 5]])
+
+    def function(x, weight, bias):
+        result = thinops.linear_log_probs(x, target, weight, bias)
+        return result.log_probs + result.entropy[:, None]
+
+    return function, make.values((5, 8), (40, 8), (40,))
+
+
+def divergence(make):
+    teacher = make.values((5, 16), (40, 16))
+
+    def function(x, weight, bias):
+        return thinops.linear_divergence(x, weight, *teacher, bias=bias, beta=0.5)
+
+    return function, make.values((5, 8), (40, 8), (40,))
+
+
 DIFFERENTIABLE = {
     "attention masked": attention_masked,
     "attention packed": attention_packed,
@@ -143,6 +162,8 @@ DIFFERENTIABLE = {
     "conv": conv,
     "cross entropy": cross_entropy,
     "linear loss": linear_cross_entropy,
+    "log probs": log_probs,
+    "divergence": divergence,
 }
 SAMPLES = DIFFERENTIABLE | {"attention paged": attention_paged, "conv update": conv_update}
 

@@ -8,10 +8,12 @@ show as a crash, or under `make test-asan` and `make test-memcheck`; `-s` then p
 import pytest
 import torch
 
+import thinops
 from tests.samples import DIFFERENTIABLE, SAMPLES, Make, evaluate
 from thinops._extension import C
 
 REFUSALS = (TypeError, ValueError, NotImplementedError, MemoryError)
+SPECIALIST = "fused-logits"
 INDEX_DTYPES = (torch.int32, torch.int64)
 OTHER_INDICES = [f"as {dtype}" for dtype in INDEX_DTYPES]
 
@@ -24,7 +26,7 @@ def copies(args):
     return {name: copy(arg) for name, arg in args.items()}
 
 
-def record(name, device, monkeypatch):
+def record(sample, device, monkeypatch, backward=True):
     """The (entry point, arguments) that a sample's forward and backward reach."""
     calls = []
 
@@ -41,9 +43,9 @@ def record(name, device, monkeypatch):
         for attribute, entry in list(vars(C).items()):
             if callable(entry):
                 patch.setattr(C, attribute, recorder(entry))
-        function, inputs = SAMPLES[name](Make(device, torch.bfloat16))
+        function, inputs = sample(Make(device, torch.bfloat16))
         # A scaling in place by a gradient of 1 would not show as an output.
-        evaluate(lambda *xs: 3 * function(*xs), inputs, backward=name in DIFFERENTIABLE)
+        evaluate(lambda *xs: 3 * function(*xs), inputs, backward=backward)
     return calls
 
 
@@ -146,9 +148,7 @@ def assert_same_results(actual, expected, names, how):
         )
 
 
-@pytest.mark.parametrize("name", SAMPLES)
-def test_spoiled_calls_are_refused_or_harmless(device, deterministic, name, monkeypatch):
-    calls = record(name, device, monkeypatch)
+def assert_refused_or_harmless(calls, device):
     torch.use_deterministic_algorithms(False)
     assert calls
     for entry, args in calls:
@@ -182,3 +182,24 @@ def test_spoiled_calls_are_refused_or_harmless(device, deterministic, name, monk
         assert_same_results(again, right, outputs, "after the spoiled calls")
     if device.type == "cuda":
         torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_spoiled_calls_are_refused_or_harmless(device, deterministic, name, monkeypatch):
+    calls = record(SAMPLES[name], device, monkeypatch, name in DIFFERENTIABLE)
+    assert_refused_or_harmless(calls, device)
+
+
+@pytest.mark.parametrize("path", ["sm90"], indirect=True)
+@pytest.mark.parametrize(
+    "options", [{}, {"reduction": "none", "memory_budget": 1}], ids=["kept", "scanned"]
+)
+def test_spoiled_calls_with_fused_logits(device, deterministic, uses, options, monkeypatch):
+    def sample(make):
+        target = make.indices([3, -100, 39])
+        inputs = make.values((3, 8), (40, 8), (40,))
+        return lambda x, *head: thinops.linear_cross_entropy(x, target, *head, **options), inputs
+
+    calls = record(sample, device, monkeypatch)
+    assert uses() > 0
+    assert_refused_or_harmless([c for c in calls if c[0].__name__.startswith("linear")], device)

@@ -21,7 +21,7 @@ from thinops.reference import attention, conv, loss, nsa
 from thinops.reference import blocksparse as blocksparse_reference
 
 BF16, FP32 = torch.bfloat16, torch.float32
-SPECIALISTS = ("fused-backward", "scattered-sdd", "small-tiles")
+SPECIALISTS = ("fused-backward", "scattered-sdd", "small-tiles", "fused-logits")
 pytestmark = pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
 
 
@@ -153,8 +153,34 @@ def test_cross_entropy(check, classes):
     check(lambda *xs: thinops.cross_entropy(*xs).to(BF16), loss.cross_entropy, *inputs)
 
 
-@pytest.mark.parametrize("classes", [1000, 20000])
-def test_linear_cross_entropy(check, classes):
+def test_log_probs_and_divergence(check):
+    """More tiles than turns, and more depth than stages. x gets no gradient, as below."""
+
+    def through(ops):
+        def function(weight, bias):
+            rows, teacher = x.to(weight), weight.detach().flip(0)
+            result = ops.linear_log_probs(rows, target.to(weight.device), weight, bias)
+            loss = ops.linear_divergence(rows, weight, rows, teacher, beta=0.5)
+            return (result[0] + result[1] + loss).to(weight.dtype)
+
+        return function
+
+    x, weight, bias = (torch.randn(s).to(BF16) / 4 for s in ((12, 328), (600, 328), (600,)))
+    target = torch.randint(600, (12,))
+    check(
+        through(thinops),
+        through(loss),
+        weight,
+        bias,
+        specialist="fused-logits",
+        on_hopper="linear_sm90",
+    )
+
+
+@pytest.mark.parametrize(
+    ("classes", "specialist"), [(1000, None), (20000, None), (1000, "fused-logits")]
+)
+def test_linear_cross_entropy(check, classes, specialist):
     """x gets no gradient, because racecheck reports cuBLAS's own split-K kernel."""
 
     def through(function):
@@ -168,5 +194,6 @@ def test_linear_cross_entropy(check, classes):
         through(loss.linear_cross_entropy),
         weight,
         bias,
-        on_hopper="fwd_bwd_sm90" if classes > 8192 else "loss/bwd",
+        specialist=specialist,
+        on_hopper="linear_sm90" if specialist else "fwd_bwd_sm90" if classes > 8192 else "loss/bwd",
     )

@@ -89,8 +89,17 @@ PyObject *invoke(const EntryPoint *entry, void *params, PyObject *const *args, P
 Status match_arguments(const EntryPoint *entry, PyObject *const *args, Py_ssize_t groups,
                        PyObject *keywords, PyObject **values);
 
+static inline PyObject *bool_unless_failed(PyObject *none, bool answer) {
+  Py_XDECREF(none);
+  return none ? PyBool_FromLong(answer) : NULL;
+}
+
 // Defines the Python function for `Status function(Params *, const Call *)`.
-#define ENTRY_POINT(function, Params, ...)                                                        \
+#define ENTRY_POINT(function, Params, ...) PYTHON_FUNCTION(function, Params, result, __VA_ARGS__)
+// The same for a function that returns the bool member `answer`.
+#define QUESTION(function, Params, answer, ...) \
+  PYTHON_FUNCTION(function, Params, bool_unless_failed(result, params.answer), __VA_ARGS__)
+#define PYTHON_FUNCTION(function, Params, returned, ...)                                          \
   static Status run_##function(void *params, const Call *call) { return function(params, call); } \
   static PyObject *py_##function(PyObject *module, PyObject *const *args, Py_ssize_t groups,      \
                                  PyObject *keywords) {                                            \
@@ -99,7 +108,8 @@ Status match_arguments(const EntryPoint *entry, PyObject *const *args, Py_ssize_
     static const EntryPoint entry = {#function, run_##function, fields, COUNT_OF(fields)};        \
     Params params = {0};                                                                          \
     (void)module;                                                                                 \
-    return invoke(&entry, &params, args, groups, keywords);                                       \
+    PyObject *result = invoke(&entry, &params, args, groups, keywords);                           \
+    return returned;                                                                              \
   }
 
 #define METHOD(function) \

@@ -11,6 +11,7 @@ typedef enum {
   SPLIT_SELECTION,
   SCATTERED_SDD,
   SMALL_TILES,
+  FUSED_LOGITS,
   SPECIALIST_COUNT,
 } Specialist;
 

@@ -72,3 +72,10 @@ DEVICE void consumer_release_warp(Pipeline<STAGES> &pipeline, PipelineState at) 
   __syncwarp();
   if (elect_one()) consumer_release(pipeline, at);
 }
+
+// One arrival for the warp in each block of the cluster, whose producers all write to this stage.
+template <int RANKS, int STAGES>
+DEVICE void consumer_release_cluster(Pipeline<STAGES> &pipeline, PipelineState at) {
+  if (lane_index() >= RANKS) return;
+  mbarrier_arrive_cluster(cluster_address(shared_address(&pipeline.empty[at.stage]), lane_index()));
+}

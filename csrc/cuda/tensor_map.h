@@ -10,6 +10,14 @@ typedef struct __attribute__((aligned(64))) {
   uint64_t opaque[16];
 } TensorMap;
 
+// A matrix as [1, 1, rows, columns].
+static inline Tensor as_four_dimensions(const Tensor *t) {
+  const Tensor view = {
+      t->data,  t->name, {1, 1, t->shape[0], t->shape[1]}, {0, 0, t->stride[0], t->stride[1]},
+      t->dtype, 4};
+  return view;
+}
+
 // Whether TMA can address this four-dimensional tensor, once its lines start on 16 bytes.
 static inline bool tma_can_address(const Tensor *t) {
   for (int d = 0; d < t->ndim; d++) {

@@ -12,9 +12,21 @@
 #include "core/floats.h"
 #endif
 
+// For the work on each logit.
+#if defined(__cplusplus)
+DEVICE float exponential(float x) { return fast_exp2(x * LOG2_E); }
+DEVICE float logarithm(float x) { return fast_log2(x) * LN_2; }
+#else
+DEVICE float exponential(float x) { return vector_exp(x); }
+DEVICE float logarithm(float x) { return logf(x); }
+#endif
+
+// For z - max as a factor of its own exponential, which is 0 long before it is -inf.
+DEVICE float finite_gap(float gap) { return gap > -256 ? gap : -256; }
+
 // A finite starting maximum keeps -inf logits from producing inf - inf.
 DEVICE RowStatistics no_statistics(void) {
-  const RowStatistics none = {-FLT_MAX, 0, 0, 0, 0, -INFINITY, MAX_CLASSES, 0};
+  const RowStatistics none = {-FLT_MAX, 0, 0, 0, 0, 0, -INFINITY, MAX_CLASSES, 0};
   return none;
 }
 
@@ -29,7 +41,9 @@ DEVICE float per_row(const Tensor *t, int64_t row) {
 
 DEVICE float per_row_or_one(const Tensor *t, int64_t row) { return given(t) ? per_row(t, row) : 1; }
 
+// Without targets, it is no class and is not ignored.
 DEVICE int64_t target_of(const Loss *p, int64_t row) {
+  if (!given(&p->target)) return p->ignore_index == -1 ? -2 : -1;
   return load_index(&p->target, row * p->target.stride[0]);
 }
 
@@ -64,17 +78,31 @@ DEVICE float capped(const Formula *f, float scaled) {
   return f->cap * tanhf(scaled * f->inverse_cap);
 }
 
+DEVICE float transformed(const Formula *f, float logit) {
+  return f->cap == 0 ? logit * f->scale : capped(f, logit * f->scale);
+}
+
 // The derivative of the cap, from its result.
 DEVICE float cap_slope(const Formula *f, float z) {
   const float ratio = z * f->inverse_cap;
   return 1 - ratio * ratio;
 }
 
+// The same statistics relative to a maximum that is no lower.
+DEVICE RowStatistics rebased(RowStatistics s, float max) {
+  const float gap = s.max - max, factor = exponential(gap);
+  s.moment = factor * (s.moment + finite_gap(gap) * s.sum);
+  s.sum *= factor;
+  s.max = max;
+  return s;
+}
+
 // Of two parts of a row. Ties for the top go to the lower class.
 DEVICE RowStatistics merged(RowStatistics a, RowStatistics b) {
   const float max = fmaxf(a.max, b.max);
-  a.sum = a.sum * expf(a.max - max) + b.sum * expf(b.max - max);
-  a.max = max;
+  a = rebased(a, max), b = rebased(b, max);
+  a.sum += b.sum;
+  a.moment += b.moment;
   a.target += b.target;
   a.weighted += b.weighted;
   a.weights += b.weights;

@@ -24,42 +24,51 @@ DEVICE void absorb_weighted(const Loss *p, const float *z, int first, RowStatist
   s->weighted += weighted, s->weights += weights;
 }
 
-// Adds the raw logits of COUNT neighbouring columns to a thread's statistics.
 template <int COUNT>
-DEVICE void absorb(const Loss *p, float *z, int column, RowStatistics *s) {
-  const int first = (int)p->first_class + column;
-  if (p->formula.l2warp != 0) {
+DEVICE void absorb_top(const float *z, int first, RowStatistics *s) {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-      if (z[i] > s->top || (COUNT == 1 && z[i] == s->top && first < s->top_class)) {
-        s->top = z[i], s->top_class = first + i;
-      }
+  for (int i = 0; i < COUNT; i++) {
+    if (z[i] > s->top || (COUNT == 1 && z[i] == s->top && first < s->top_class)) {
+      s->top = z[i], s->top_class = first + i;
     }
   }
+}
+
+// Adds the raw logits of COUNT neighbouring columns to a thread's statistics.
+template <int COUNT, bool ENTROPY>
+DEVICE void absorb(const Loss *p, float *z, int column, RowStatistics *s) {
+  const int first = (int)p->first_class + column;
+  if (p->formula.l2warp != 0) absorb_top<COUNT>(z, first, s);
   transform<COUNT>(&p->formula, z);
   if (p->formula.smoothing != 0) absorb_weighted<COUNT>(p, z, first, s);
-  float max = s->max, sum = 0;
+  if (ENTROPY) absorb_top<COUNT>(z, first, s);
+  float max = s->max, sum = 0, moment = 0;
 #pragma unroll
   for (int i = 0; i < COUNT; i++) max = fmaxf(max, z[i]);
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) sum += exp_below(z[i], max);
+  for (int i = 0; i < COUNT; i++) {
+    const float weight = exp_below(z[i], max);
+    sum += weight, moment += weight * finite_gap(z[i] - max);
+  }
+  if (ENTROPY) s->moment = rebased(*s, max).moment + moment;
   s->sum = s->sum * exp_below(s->max, max) + sum;
   s->max = max;
 }
 
 // Every thread gets the statistics of all.
+template <bool ENTROPY>
 DEVICE RowStatistics merge_block(const Loss *p, RowStatistics s) {
-  __shared__ float shared[5][32];
+  __shared__ float shared[6][32];
   __shared__ int top_class;
   if (threadIdx.x == 0) top_class = MAX_CLASSES;
-  const float max = block_max(s.max, shared[0]);
-  s.sum = block_sum(s.sum * exp_below(s.max, max), shared[1]);
-  s.max = max;
+  s = rebased(s, block_max(s.max, shared[0]));
+  s.sum = block_sum(s.sum, shared[1]);
+  s.moment = ENTROPY ? block_sum(s.moment, shared[5]) : 0;
   if (p->formula.smoothing != 0) {
     s.weighted = block_sum(s.weighted, shared[2]);
     s.weights = block_sum(s.weights, shared[3]);
   }
-  if (p->formula.l2warp != 0) {
+  if (ENTROPY || p->formula.l2warp != 0) {
     const float top = block_max(s.top, shared[4]);
     if (s.top == top) atomicMin(&top_class, s.top_class);
     __syncthreads();
@@ -68,7 +77,7 @@ DEVICE RowStatistics merge_block(const Loss *p, RowStatistics s) {
   return s;
 }
 
-template <typename T>
+template <typename T, bool ENTROPY>
 DEVICE RowStatistics scan_live_row(const Loss *p, int64_t row, int target) {
   constexpr int LENGTH = VECTOR_LENGTH<T>;
   const T *logits = row_of<T>(&p->logits, row);
@@ -89,31 +98,32 @@ DEVICE RowStatistics scan_live_row(const Loss *p, int64_t row, int target) {
       if (at >= cut.vectors) break;
       float z[LENGTH];
       unpack_vector<T>(loaded[i], z);
-      absorb<LENGTH>(p, z, cut.prefix + at * LENGTH, &s);
+      absorb<LENGTH, ENTROPY>(p, z, cut.prefix + at * LENGTH, &s);
     }
   }
   for (int edge = threadIdx.x; edge < cut.edges; edge += threads) {
     const int column = edge_column<T>(cut, edge);
     float z = to_float(logits[column * p->logits.stride[1]]);
-    absorb<1>(p, &z, column, &s);
+    absorb<1, ENTROPY>(p, &z, column, &s);
   }
   s.target = to_float(target_logit);
   transform<1>(&p->formula, &s.target);
-  return merge_block(p, s);
+  return merge_block<ENTROPY>(p, s);
 }
 
-template <typename T>
+template <typename T, bool ENTROPY = false>
 static __global__ void __launch_bounds__(MAX_THREADS, 2)
     fwd_kernel(const __grid_constant__ Loss p) {
   const int64_t row = blockIdx.x, target = target_of(&p, row);
   RowStatistics s = no_statistics();
-  if (is_live(&p, target)) s = scan_live_row<T>(&p, row, column_of(&p, target));
+  if (is_live(&p, target)) s = scan_live_row<T, ENTROPY>(&p, row, column_of(&p, target));
   s.shard_size = (int)p.logits.shape[1];
   if (threadIdx.x == 0) *statistics_of(&p, row) = s;
 }
 
 extern "C" Status loss_scan_cuda(const Loss *p, const Call *call) {
   const Grid grid = {p->logits.shape[0], threads_for(p, VECTORS_PER_THREAD, MAX_THREADS)};
+  if (p->entropy) return launch<fwd_kernel<float, true>>(call, grid, *p);
   return WITH_FLOAT_TYPE(p->logits.dtype, launch<fwd_kernel<T>>(call, grid, *p));
 }
 

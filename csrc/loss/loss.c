@@ -6,9 +6,6 @@
 
 #include "core/check.h"
 
-#define ON_PATH(step, p, call) \
-  ((call)->path == PATH_CPU ? step##_cpu(p) : ON_CUDA(step##_cuda(p, call)))
-
 static Status check_finite(const char *name, double value) {
   REQUIRE(isfinite((float)value), "%s must be finite in float32, got %g", name, value);
   return OK;
@@ -36,14 +33,19 @@ static Status set_formula(Loss *p) {
 
 static Status inspect_targets(const Tensor *target, const void *context) {
   const Loss *p = context;
-  for (int64_t row = 0; row < target->shape[0]; row++) {
-    const int64_t value = load_index(target, row * target->stride[0]);
+  const int64_t per_row = target->ndim == 2 ? target->shape[1] : 1;
+  for (int64_t i = 0; i < element_count(target); i++) {
+    const int64_t value = load_index(target, offset_of(target, i / per_row, i % per_row, 0));
     REQUIRE(value == p->ignore_index || (value >= 0 && value < p->classes),
             "target must be a class in [0, %" PRId64 ") or ignore_index (%" PRId64
             "), got %" PRId64,
             p->classes, p->ignore_index, value);
   }
   return OK;
+}
+
+Status loss_check_targets(const Loss *p, const Tensor *targets, const Call *call) {
+  return check_values(call, targets, inspect_targets, p);
 }
 
 static Status check_options(Loss *p) {
@@ -68,7 +70,7 @@ static Status check_scalar_or_per_row(const Tensor *t, int64_t rows) {
 
 static Status check_statistics(const Loss *p, int64_t rows) {
   TRY(check_dense_floats(&p->statistics));
-  return CHECK_SHAPE(&p->statistics, "[N, 8]", rows, STATISTICS_FLOATS);
+  return CHECK_SHAPE(&p->statistics, "[N, 9]", rows, STATISTICS_FLOATS);
 }
 
 static Status check_factors(const Loss *p) {
@@ -76,15 +78,21 @@ static Status check_factors(const Loss *p) {
   return CHECK_SHAPE(&p->factors, "[2]", 2);
 }
 
-static Status check_rows(Loss *p) {
+Status loss_check_rows(Loss *p, int64_t rows, int64_t width) {
   TRY(check_options(p));
-  const int64_t rows = p->target.shape[0];
-  TRY(check_dtype(&p->logits, FLOAT_DTYPES));
-  TRY(CHECK_SHAPE(&p->logits, "[N, V]", rows, ANY_SIZE));
-  REQUIRE(p->first_class >= 0 && p->first_class <= p->classes - p->logits.shape[1],
+  TRY(CHECK_SHAPE(&p->target, "[N]", rows));
+  REQUIRE(p->first_class >= 0 && p->first_class <= p->classes - width,
           "logits must lie within the %" PRId64 " classes, got %" PRId64 " from class %" PRId64,
-          p->classes, p->logits.shape[1], p->first_class);
+          p->classes, width, p->first_class);
+  TRY(check_scalar_or_per_row(&p->incoming, rows));
+  TRY(check_factors(p));
   return check_statistics(p, rows);
+}
+
+static Status check_rows(Loss *p) {
+  TRY(check_dtype(&p->logits, FLOAT_DTYPES));
+  TRY(CHECK_SHAPE(&p->logits, "[N, V]", ANY_SIZE, ANY_SIZE));
+  return loss_check_rows(p, p->logits.shape[0], p->logits.shape[1]);
 }
 
 static Status check_gradient(Loss *p) {
@@ -92,9 +100,7 @@ static Status check_gradient(Loss *p) {
   TRY(check_like(&p->dlogits, &p->logits));
   TRY(check_writable(&p->dlogits));
   TRY(check_dense_floats(&p->column_sums));
-  TRY(CHECK_SHAPE(&p->column_sums, "[V]", p->logits.shape[1]));
-  TRY(check_scalar_or_per_row(&p->incoming, p->target.shape[0]));
-  return check_factors(p);
+  return CHECK_SHAPE(&p->column_sums, "[V]", p->logits.shape[1]);
 }
 
 static Status check_totals(Loss *p) {
@@ -105,7 +111,7 @@ static Status check_totals(Loss *p) {
 
 Status loss_scan(Loss *p, const Call *call) {
   TRY(check_rows(p));
-  TRY(check_values(call, &p->target, inspect_targets, p));
+  TRY(loss_check_targets(p, &p->target, call));
   TRY(ON_PATH(loss_scan, p, call));
   return given(&p->loss) ? loss_reduce(p, call) : OK;
 }
@@ -124,7 +130,7 @@ Status loss_gradient(Loss *p, const Call *call) {
 Status loss_scan_gradient(Loss *p, const Call *call) {
   p->dlogits = p->logits;
   TRY(check_gradient(p));
-  TRY(check_values(call, &p->target, inspect_targets, p));
+  TRY(loss_check_targets(p, &p->target, call));
   bool served = false;
   if (call->path != PATH_CPU) TRY(ON_CUDA(loss_scan_gradient_cuda(p, call, &served)));
   if (served) return OK;
@@ -147,7 +153,7 @@ static Status inspect_shards(const Tensor *shards, const void *context) {
 
 Status loss_merge(Loss *p, const Call *call) {
   TRY(check_dense_floats(&p->shards));
-  TRY(CHECK_SHAPE(&p->shards, "[ranks, N, 8]", ANY_SIZE, ANY_SIZE, STATISTICS_FLOATS));
+  TRY(CHECK_SHAPE(&p->shards, "[ranks, N, 9]", ANY_SIZE, ANY_SIZE, STATISTICS_FLOATS));
   REQUIRE(p->shards.shape[0] > 0, "shards must hold at least one rank, got none");
   TRY(check_statistics(p, p->shards.shape[1]));
   TRY(check_values(call, &p->shards, inspect_shards, NULL));

@@ -22,7 +22,8 @@ typedef struct {
   float target;        // z_t, or 0 if another shard has it
   float weighted;      // sum of w_j z_j; this and the next only with smoothing
   float weights;       // sum of w_j
-  float top;           // the largest raw logit; this and the next only with l2warp
+  float moment;        // sum of exp(z - max) (z - max); only with `entropy`
+  float top;           // the largest raw logit with l2warp, or the largest z with `entropy`
   int32_t top_class;   // the first class that has it, or MAX_CLASSES
   int32_t shard_size;  // V
 } RowStatistics;
@@ -44,10 +45,11 @@ typedef struct {
   Tensor incoming;         // fp32 [] or [N]: the gradient of the loss
   Tensor factors;          // fp32 [2]: what the reduction multiplies losses and l2warp by
   Tensor divisor;          // fp32 []: replaces the row counts of a mean
+  bool entropy;            // a scan of fp32 logits also finds what entropy and argmax need
   bool mean;
   bool empty_mean_is_zero;  // rather than NaN
 
-  Tensor target;        // [N]
+  Tensor target;        // [N]; a scan for linear.h may have none
   Tensor class_weight;  // [classes]
   int64_t first_class, classes, ignore_index;
   double label_smoothing, logit_scale, logit_softcapping, lse_square_scale, l2warp;
@@ -81,6 +83,15 @@ Status loss_scale_rows(ScaleRows *p, const Call *call);
 Status loss_counted_rows(ScaleRows *p, const Call *call);
 // out, fp32 [D], += the sum of the rows of factor * x
 Status loss_sum_rows(ScaleRows *p, const Call *call);
+
+// Checks the options, and whichever of target, statistics, incoming and factors are given, for
+// logits of this shape.
+Status loss_check_rows(Loss *p, int64_t rows, int64_t width);
+// Checks the values of `targets`, [N] or [N, n], as check_values allows.
+Status loss_check_targets(const Loss *p, const Tensor *targets, const Call *call);
+
+#define ON_PATH(step, p, call) \
+  ((call)->path == PATH_CPU ? step##_cpu(p) : ON_CUDA(step##_cuda(p, call)))
 
 // The kernels. *_totals serves loss_reduce and loss_factors, by the tensors that are given.
 Status loss_scan_cpu(const Loss *p);

@@ -1,27 +1,7 @@
-// The losses on the CPU. A thread takes whole rows, in segments that stay in its first-level cache.
-#include "core/threads.h"
-#include "loss/formula.h"
+// The losses on the CPU. A thread takes whole rows.
+#include "loss/segments.h"
 
-#define SEGMENT 1024
-#define BUFFER_FLOATS (INT64_C(2) * SEGMENT)
-#define WORK_PER_LOGIT 16
 #define ROWS_PER_SUM 64
-
-typedef struct {
-  int64_t row, column, count;
-} Segment;
-
-static Segment segment_at(const Tensor *t, int64_t row, int64_t column) {
-  return (Segment){row, column, min64(SEGMENT, t->shape[1] - column)};
-}
-
-static void load_segment(const Tensor *t, Segment at, float *to) {
-  load_floats(t, offset_of(t, at.row, at.column, 0), t->stride[1], at.count, to);
-}
-
-static void store_segment(const Tensor *t, Segment at, const float *from) {
-  store_floats(t, offset_of(t, at.row, at.column, 0), t->stride[1], at.count, from);
-}
 
 static bool holds(Segment at, int64_t column) {
   return column >= at.column && column < at.column + at.count;
@@ -37,12 +17,6 @@ static void load_class_weights(const Loss *p, Segment at, float *to) {
   }
 }
 
-static void transform(const Formula *f, float *z, int64_t count) {
-  if (f->scale != 1) scale_floats(z, count, f->scale);
-  if (f->cap == 0) return;
-  for (int64_t i = 0; i < count; i++) z[i] = capped(f, z[i]);
-}
-
 VECTORISED static void sum_exponentials(const float *z, int64_t count, RowStatistics *s) {
   float max = s->max;
   double sum = 0;  // in fp32 the error would depend on the width of the compiler's vectors
@@ -54,18 +28,33 @@ VECTORISED static void sum_exponentials(const float *z, int64_t count, RowStatis
   s->sum = (float)sum;
 }
 
+VECTORISED static float moment_about(const float *z, int64_t count, float max) {
+  double moment = 0;
+#pragma omp simd reduction(+ : moment)
+  for (int64_t i = 0; i < count; i++) moment += vector_exp(z[i] - max) * finite_gap(z[i] - max);
+  return (float)moment;
+}
+
+static void find_top(const Loss *p, Segment at, const float *z, RowStatistics *s) {
+  for (int64_t i = 0; i < at.count; i++) {
+    if (z[i] > s->top) {
+      s->top = z[i];
+      s->top_class = (int32_t)(p->first_class + at.column + i);
+    }
+  }
+}
+
 static RowStatistics scan_segment(const Loss *p, Segment at, int target, float *buffer) {
   float *z = buffer, *weights = buffer + SEGMENT;
   RowStatistics s = no_statistics();
   load_segment(&p->logits, at, z);
-  for (int64_t i = 0; p->formula.l2warp != 0 && i < at.count; i++) {
-    if (z[i] > s.top) {
-      s.top = z[i];
-      s.top_class = (int32_t)(p->first_class + at.column + i);
-    }
-  }
+  if (p->formula.l2warp != 0) find_top(p, at, z, &s);
   transform(&p->formula, z, at.count);
   sum_exponentials(z, at.count, &s);
+  if (p->entropy) {
+    find_top(p, at, z, &s);
+    s.moment = moment_about(z, at.count, s.max);
+  }
   if (holds(at, target)) s.target = z[target - at.column];
   if (p->formula.smoothing != 0) {
     load_class_weights(p, at, weights);
@@ -171,14 +160,9 @@ VECTORISED static void sum_segments(const void *context, int64_t begin, int64_t 
   }
 }
 
-static Status over_rows(const Loss *p, RangeBody body) {
-  const int64_t *shape = p->logits.shape;
-  return parallel_for(shape[0], shape[1] * WORK_PER_LOGIT, BUFFER_FLOATS, body, p);
-}
+Status loss_scan_cpu(const Loss *p) { return over_rows(&p->logits, scan_rows, p); }
 
-Status loss_scan_cpu(const Loss *p) { return over_rows(p, scan_rows); }
-
-Status loss_gradient_cpu(const Loss *p) { return over_rows(p, gradient_rows); }
+Status loss_gradient_cpu(const Loss *p) { return over_rows(&p->logits, gradient_rows, p); }
 
 Status loss_scale_rows_cpu(const ScaleRows *p) {
   return parallel_for(p->x.shape[0], p->x.shape[1], SEGMENT, scale_rows, p);

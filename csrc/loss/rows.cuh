@@ -65,7 +65,31 @@ DEVICE void transform(const Formula *f, float *z) {
 }
 
 // Subtracting first keeps the error proportional to z - max, not to z.
-DEVICE float exp_below(float z, float max) { return fast_exp2((z - max) * LOG2_E); }
+DEVICE float exp_below(float z, float max) { return exponential(z - max); }
+
+// A matrix of any dtype and strides, of which a thread takes eight neighbours in a row at a time.
+constexpr int OCTET = 8;
+
+struct Octets {
+  Tensor tensor;
+  bool aligned;
+};
+
+static inline Octets octets_of(const Tensor *t) {
+  return {*t, t->ndim == 2 && lines_aligned(t, 1)};
+}
+
+DEVICE void load_octet(const Octets &m, int64_t row, int64_t column, float *values) {
+  const Tensor *t = &m.tensor;
+  load_eight(t, offset_of(t, row, column, 0), t->stride[1], t->shape[1] - column, m.aligned,
+             values);
+}
+
+DEVICE void store_octet(const Octets &m, int64_t row, int64_t column, const float *values) {
+  const Tensor *t = &m.tensor;
+  store_eight(t, offset_of(t, row, column, 0), t->stride[1], t->shape[1] - column, m.aligned,
+              values);
+}
 
 // Whether column `at` is among the COUNT from `column` on.
 template <int COUNT>

@@ -1,11 +1,11 @@
 // Rows times a factor each, stored or summed. A thread takes an *octet* of eight neighbours in a
 // row, as 16-byte vectors where the tensor allows it.
 #include "cuda/launch.cuh"
-#include "loss/formula.h"
+#include "loss/rows.cuh"
 
 namespace loss {
 
-constexpr int OCTET = 8, SCALE_THREADS = 256;
+constexpr int SCALE_THREADS = 256;
 // A block of sum_rows takes SUM_OCTETS octets of its part of the rows, SUM_ROWS rows at a time.
 constexpr int SUM_OCTETS = 16, SUM_ROWS = 32, SUM_THREADS = SUM_OCTETS * SUM_ROWS;
 // Where that gives too few blocks, the rows are cut into parts, which a second launch adds up.

@@ -7,6 +7,8 @@ from thinops.ops.attention import attention
 from thinops.ops.conv import causal_conv1d, causal_conv1d_update
 from thinops.ops.cross_entropy import cross_entropy
 from thinops.ops.linear_cross_entropy import linear_cross_entropy
+from thinops.ops.linear_divergence import linear_divergence
+from thinops.ops.linear_log_probs import linear_log_probs
 from thinops.ops.merge_attention import merge_attention
 
 __all__ = [
@@ -18,6 +20,8 @@ __all__ = [
     "compat",
     "cross_entropy",
     "linear_cross_entropy",
+    "linear_divergence",
+    "linear_log_probs",
     "merge_attention",
     "nn",
     "nsa",

@@ -1,5 +1,7 @@
 """Inputs and option sets that the losses' tests share."""
 
+from functools import partial
+
 import torch
 from hypothesis import strategies as st
 
@@ -87,6 +89,52 @@ def compare_linear(inputs, options, noise=0.0, **ours):
 
     exact = lambda *inputs: reference.linear_cross_entropy(*inputs, **options)  # noqa: E731
     return compare(rounded, exact, *inputs, noise=noise)
+
+
+def doubled(tensors):
+    return [t.double() if t is not None and t.is_floating_point() else t for t in tensors]
+
+
+def assert_unrounded(actual, exact):
+    """In every dtype, far closer to float64 than the 0.002 nats that are promised."""
+    assert actual.dtype == torch.float32
+    torch.testing.assert_close(actual, exact, rtol=2e-5, atol=1e-4, check_dtype=False)
+
+
+def compare_log_probs(inputs, options, noise=0.0, **ours):
+    with torch.no_grad():
+        exact = reference.linear_log_probs(*doubled(inputs), **options)
+
+    def rounded(*inputs):
+        *results, argmax = thinops.linear_log_probs(*inputs, **options, **ours)
+        for result, wanted in zip(results, exact, strict=False):
+            assert_unrounded(result, wanted)
+        assert argmax.dtype == torch.int64
+        assert (argmax != exact[3]).sum() <= argmax.numel() // 1000  # rounding may swap near-ties
+        return tuple(y.to(inputs[0].dtype) for y in results)
+
+    plain = lambda *inputs: reference.linear_log_probs(*inputs, **options)[:3]  # noqa: E731
+    compare(rounded, plain, *inputs, noise=noise)
+
+
+def pair(shape, classes, width, dtype, device):
+    """x, weight and bias of a student, and of a teacher that is twice as wide."""
+    layers = (head(shape, classes, n, dtype, device) for n in (width, 2 * width))
+    return [(x, weight, bias) for x, _, weight, bias in layers]
+
+
+def compare_divergence(student, teacher, options, noise=0.0, **ours):
+    def call(function, x, weight, bias=None, **more):
+        x_teacher, weight_teacher, *rest = (t.to(x.dtype) for t in teacher)
+        more |= {"bias": bias, "bias_teacher": rest[0] if rest else None}
+        return function(x, weight, x_teacher, weight_teacher, **options, **more)
+
+    def rounded(*inputs):
+        loss = call(thinops.linear_divergence, *inputs, **ours)
+        assert_unrounded(loss, call(reference.linear_divergence, *doubled(student)))
+        return loss.to(inputs[0].dtype)
+
+    compare(rounded, partial(call, reference.linear_divergence), *student, noise=noise)
 
 
 def trainable(*tensors):

@@ -117,8 +117,8 @@ def test_unchecked_target_outside_the_vocabulary_gives_nan(kind, path, device, b
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("statistics", torch.zeros(3, 8)),
-        ("statistics", torch.zeros(8, 4).T),
+        ("statistics", torch.zeros(3, 9)),
+        ("statistics", torch.zeros(9, 4).T),
         ("incoming", torch.zeros(3)),
         ("factors", torch.zeros(1)),
         ("column_sums", torch.zeros(9)),
@@ -129,7 +129,7 @@ def test_unchecked_target_outside_the_vocabulary_gives_nan(kind, path, device, b
 def test_binding_checks_its_buffers(name, value):
     logits = torch.zeros(4, 10)
     buffers = {
-        "statistics": torch.ones(4, 8),
+        "statistics": torch.ones(4, 9),
         "dlogits": torch.empty_like(logits),
         "incoming": torch.ones(4),
         "factors": torch.ones(2),

@@ -7,7 +7,7 @@ import torch
 
 import thinops
 from tests.accuracy import compare
-from tests.loss.helpers import head, targets
+from tests.loss.helpers import head, pair, targets
 from thinops.compat._install import uninstall
 from thinops.reference import loss as reference
 
@@ -55,6 +55,28 @@ def test_linear_module_flattens_x_and_target_separately(fla):
     x, target, weight, _ = head((2, 5), 7, 8, torch.float32, "cpu")
     loss = fla().FusedLinearCrossEntropyLoss()(x, target.flatten(), weight)
     torch.testing.assert_close(loss, reference.linear_cross_entropy(x, target, weight))
+
+
+def test_kl_divergence(fla):
+    (x, weight, _), teacher = pair((9,), 7, 8, torch.float32, "cpu")
+
+    def expected(x, weight):
+        logits = x @ weight.T, teacher[0].to(x) @ teacher[1].to(x).T
+        log_p, log_t = (z.log_softmax(-1) for z in logits)
+        return torch.nn.functional.kl_div(log_p, log_t, reduction="batchmean", log_target=True)
+
+    function, module = (
+        fla(".fused_kl_div").fused_kl_div_loss,
+        fla().FusedKLDivLoss("batchmean", False),
+    )
+    compare(
+        lambda x, w: function(x, teacher[0], w, teacher[1], "batchmean", True), expected, x, weight
+    )
+    compare(lambda x, w: module(x, teacher[0], w, teacher[1]), expected, x, weight)
+    with pytest.raises(NotImplementedError, match="target_x gets no gradient"):
+        module(x, teacher[0].requires_grad_(), weight, teacher[1])
+    with pytest.raises(ValueError, match="must be 'batchmean'"):
+        fla().FusedKLDivLoss("sum")
 
 
 def test_l2_warp(fla, dtype):

@@ -10,6 +10,18 @@ from tests.loss.helpers import OPTIONS, budget_for, head, realise, targets, trai
 
 # Between them, these reach every registered op and every way of forming the gradients.
 CALLS = ["logits", "logits_all", "inplace", "kept", "formed", "formed_fp16", "recomputed"]
+CALLS += ["kept_fp16", "scanned", "log_probs", "log_probs_fp16", "divergence", "divergence_none"]
+
+
+def call_log_probs(x, target, weight, bias):
+    several = torch.stack([target, target.flip(1)], -1)
+    result = thinops.linear_log_probs(x, several, weight, bias, logit_softcapping=3.0, shift=1)
+    return result.log_probs.sum(-1) + result.entropy + result.lse + result.argmax
+
+
+def call_divergence(x, target, weight, bias, **options):
+    teacher = x.flip(0), weight.flip(0)
+    return thinops.linear_divergence(x, weight, *teacher, bias=bias, mask=target >= 0, **options)
 
 
 def make_call(name, device):
@@ -20,7 +32,13 @@ def make_call(name, device):
         inputs = torch.randn(2, 6, 45, device=device), targets((2, 6), 45, device)
         return lambda logits, target: thinops.cross_entropy(2 * logits, target, **options), inputs
     inputs = head((2, 6), 45, 16, torch.float16 if "fp16" in name else torch.float32, device)
-    budget = None if name == "kept" else budget_for(5, inputs[2])
+    budget = None if name.startswith("kept") else budget_for(5, inputs[2])
+    if name.startswith("log_probs"):
+        return call_log_probs, inputs
+    if name.startswith("divergence"):
+        options = {"beta": 0.5, "reduction": "none"} if "none" in name else {"temperature": 2.0}
+        return functools.partial(call_divergence, **options), inputs
+    options = {"reduction": "none"} if name == "scanned" else options
     return functools.partial(thinops.linear_cross_entropy, memory_budget=budget, **options), inputs
 
 
@@ -36,7 +54,7 @@ def test_compiles(place, name):
     integration.assert_compiles(function, *inputs)
 
 
-@pytest.mark.parametrize("name", ["logits_all", "kept", "formed"])
+@pytest.mark.parametrize("name", ["logits_all", "kept", "formed", "log_probs", "divergence"])
 def test_compiles_with_dynamic_shapes(name):
     function, inputs = make_call(name, "cpu")
     integration.assert_compiles(function, *inputs, dynamic=True)
@@ -45,6 +63,9 @@ def test_compiles_with_dynamic_shapes(name):
 def test_compiles_when_skipping_ignored_rows():
     function, inputs = make_call("kept", "cpu")
     integration.assert_compiles(functools.partial(function, skip_ignored=True), *inputs)
+    integration.assert_compiles(
+        lambda *inputs: thinops.linear_log_probs(*inputs, skip_ignored=True).log_probs, *inputs
+    )
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -58,6 +79,13 @@ def test_opcheck(place, name):
 def test_replays_without_synchronising(name):
     function, inputs = make_call(name, "cuda")
     integration.assert_replays(function, *inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["kept", "scanned", "log_probs", "divergence"])
+def test_replays_with_fused_logits(name):
+    function, _ = make_call(name, "cuda")
+    integration.assert_replays(function, *head((2, 150), 3000, 16, torch.bfloat16, "cuda"))
 
 
 @pytest.mark.parametrize("name", CALLS)

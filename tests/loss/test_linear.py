@@ -9,8 +9,17 @@ from torch.utils.checkpoint import checkpoint
 
 import thinops
 from tests.accuracy import STRIDINGS, assert_accurate, compare, restride
-from tests.loss.helpers import OPTIONS, budget_for, compare_linear, head, option_sets, trainable
+from tests.loss.helpers import (
+    OPTIONS,
+    budget_for,
+    compare_linear,
+    doubled,
+    head,
+    option_sets,
+    trainable,
+)
 from thinops._extension import C
+from thinops.ops import linear_cross_entropy
 from thinops.reference import loss as reference
 
 
@@ -107,6 +116,27 @@ def test_option_combinations(
 def test_many_rows(device, reduction, chunk):
     inputs = head((1100,), 24, 16, torch.bfloat16, device)
     compare_linear(inputs, {"reduction": reduction}, memory_budget=budget_for(chunk, inputs[2]))
+
+
+@pytest.mark.parametrize("name", ["plain", "smoothing", "cap", "z_loss", "weights", "none"])
+def test_small_budget_beside_a_large_weight(device, dtype, name, launches, monkeypatch):
+    """The logits are formed again in slices of the vocabulary."""
+    monkeypatch.setattr(linear_cross_entropy, "_CACHED_ELEMENTS", 0)
+    inputs = head((5,), 1203, 8, dtype, device)
+    compare_linear(inputs, OPTIONS[name], memory_budget=budget_for(4, inputs[2]))
+    launched = launches()
+    assert not launched or "linear_bwd_kernel" in launched
+
+
+@pytest.mark.parametrize("scale", [2.0**-12, 2.0**12])
+def test_kept_fp16_rows_take_any_incoming_gradient(device, scale):
+    """In fp16, x times this incoming gradient would underflow or overflow."""
+    x, target, weight, _ = head((9,), 40, 16, torch.float16, device)
+    inputs = x * 64, target, weight / 64
+    ours, exact = trainable(*inputs), trainable(*doubled(inputs))
+    loss = thinops.linear_cross_entropy(*ours) + reference.linear_cross_entropy(*exact)
+    (loss * scale / 8).backward()
+    assert_accurate("dweight", ours[2].grad, exact[2].grad, exact[2].grad, noise=1e-2 * scale)
 
 
 @pytest.mark.large

@@ -29,6 +29,19 @@ DEVICE void tma_load_evict_first(uint32_t to, const TensorMap *map, uint32_t bar
       : "memory");
 }
 
+// That again, into each block of the cluster that has its bit in `ranks`. Each gets the box at `to`
+// and the bytes at `barrier`, in its own shared memory.
+DEVICE void tma_load_multicast(uint32_t to, const TensorMap *map, uint32_t barrier, int i, int j,
+                               int k, int l, uint16_t ranks) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %7, policy;}" ::"r"(
+          to),
+      "l"(map), "r"(barrier), "r"(l), "r"(k), "r"(j), "r"(i), "h"(ranks)
+      : "memory");
+}
+
 // For a map from make_packed_tensor_map.
 DEVICE void tma_load_packed(uint32_t to, const TensorMap *map, uint32_t barrier, int i, int j,
                             int k, int l) {

@@ -1,4 +1,4 @@
-"""What the two losses share: their options, and the steps of csrc/loss/loss.h."""
+"""What the losses share: their options, and the steps of csrc/loss/loss.h."""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class Options(NamedTuple):
     l2warp: float
 
 
-class _Formula(NamedTuple):
+class Formula(NamedTuple):
     """What the kernels need for a row's loss, besides its target."""
 
     class_weight: Tensor | None
@@ -55,7 +55,8 @@ class _Reduction(NamedTuple):
 
 
 _TENSORS = tensor_count(Options)
-STATISTICS_FLOATS = 8
+STATISTICS_FLOATS = 9
+MAX, SUM, TARGET, MOMENT, TOP_CLASS = 0, 1, 2, 5, 7  # columns of RowStatistics
 _NUMBERS = ("label_smoothing", "logit_scale", "logit_softcapping", "lse_square_scale", "l2warp")
 
 
@@ -80,13 +81,15 @@ def _shifted(target: Tensor, shift: int, ignore_index: int) -> Tensor:
     return torch.cat([target[..., shift:], torch.full_like(target[..., :shift], ignore_index)], -1)
 
 
-def flat_target(target: Tensor, name: str, rows: Tensor, shift: int, ignore_index: int) -> Tensor:
-    """The target of each row of `rows`, which is [..., width]."""
+def flat_target(
+    target: Tensor, name: str, rows: Tensor, shift: int, ignore_index: int, several: bool = False
+) -> Tensor:
+    """The target of each row of `rows`, which is [..., width]: [N], or [N, n] for `several`."""
     check_tensor("target", target)
     shape = rows.shape
     if not shape:
         raise ValueError(f"{name} must have at least one dimension, got none")
-    if target.shape != shape[:-1]:
+    if (target.shape[:-1] if several else target.shape) != shape[:-1]:
         raise ValueError(
             f"target must have the shape of {name} without its last dimension, "
             f"{tuple(shape[:-1])}, got {tuple(target.shape)}"
@@ -98,9 +101,14 @@ def flat_target(target: Tensor, name: str, rows: Tensor, shift: int, ignore_inde
     if shift != 0:
         check_count("shift", shift, 0)
         check_ignore_index(ignore_index)
-        if target.ndim == 0:
+        if len(shape) == 1:
             raise ValueError("shift needs a target with a dimension of positions, got a scalar")
-        target = _shifted(target, shift, ignore_index)
+        if several:
+            target = _shifted(target.mT, shift, ignore_index).mT
+        else:
+            target = _shifted(target, shift, ignore_index)
+    if several:
+        return as_rows(target)
     return target if target.ndim == 1 else target.flatten()
 
 
@@ -108,7 +116,7 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x[None] if x.ndim == 1 else x.flatten(0, -2)
 
 
-def _divisor_tensor(divisor: float | Tensor, reduction: str, like: Tensor) -> Tensor:
+def divisor_tensor(divisor: float | Tensor, reduction: str, like: Tensor) -> Tensor:
     """An fp32 scalar on the device of `like`, made without waiting for that device."""
     if reduction != "mean":
         raise ValueError(f"divisor needs reduction='mean', got {reduction!r}")
@@ -127,14 +135,59 @@ def _divisor_tensor(divisor: float | Tensor, reduction: str, like: Tensor) -> Te
     return like.new_full((), divisor, dtype=torch.float32)
 
 
-def _group_name(group: "ProcessGroup") -> str:
+def group_name(group: "ProcessGroup | None") -> str | None:
     """A registered op cannot take the group itself."""
+    if group is None:
+        return None
     check_group(group)
     return group.group_name
 
 
 def find_group(name: Any) -> "ProcessGroup | None":
     return None if name is None else torch._C._distributed_c10d._resolve_process_group(name)
+
+
+def sum_over_ranks(x: Tensor | None, group: "ProcessGroup | None") -> None:
+    if x is not None and group is not None:
+        dist.all_reduce(x, group=group)
+
+
+def merge_ranks(statistics: Tensor, group: "ProcessGroup | None") -> None:
+    """Turns the statistics of this rank's classes into those of all."""
+    if group is not None:
+        shards = statistics.new_empty((group.size(), *statistics.shape))
+        dist.all_gather_into_tensor(shards.flatten(0, 1), statistics, group)
+        C.loss_merge(shards=shards, statistics=statistics)
+
+
+def _own_classes(width: int, group: "ProcessGroup | None") -> tuple[int, int]:
+    """The first of this rank's `width` classes, and the number of all."""
+    return (0, width) if group is None else (group.rank() * width, group.size() * width)
+
+
+def softmax_formula(
+    width: int, group: "ProcessGroup | None", scale: float, cap: float, ignore_index: int = -100
+) -> Formula:
+    return Formula(None, *_own_classes(width, group), ignore_index, 0.0, scale, cap, 0.0, 0.0)
+
+
+def entropy_of(statistics: Tensor) -> Tensor:
+    return statistics[:, SUM].log() - statistics[:, MOMENT] / statistics[:, SUM]
+
+
+def check_number(name: str, number: object) -> None:
+    """A tensor would lose its gradient, and l2warp=True would be a factor of 1."""
+    if isinstance(number, (Tensor, bool)):
+        raise TypeError(f"{name} must be a number, got a {type(number).__name__}")
+
+
+def cap_or_zero(cap: float | None) -> float:
+    if cap is None:
+        return 0.0
+    check_number("logit_softcapping", cap)
+    if cap == 0:
+        raise ValueError("logit_softcapping must be positive, or None for no cap, got 0")
+    return cap
 
 
 def pack(
@@ -146,29 +199,21 @@ def pack(
     group: "ProcessGroup | None",
     ignore_index: int,
     formula: tuple[Any, ...],
-) -> tuple[Any, ...]:
-    """The public options as the values of Options. The C code checks their ranges."""
+) -> Options:
+    """The public options as the ops take them. The C code checks their ranges."""
     check_reduction(reduction)
     if class_weight is not None:
         check_tensor("class_weight", class_weight)
         check_constant("class_weight", class_weight)
     smoothing, scale, cap, lse_square_scale, l2warp = formula
-    numbers = (smoothing, scale, 0.0 if cap is None else cap, lse_square_scale, l2warp)
-    for number in numbers:
-        if type(number) is not float:
-            _check_numbers(numbers)
-    if cap == 0:
-        raise ValueError("logit_softcapping must be positive, or None for no cap, got 0")
-    count = None if divisor is None else _divisor_tensor(divisor, reduction, rows)
-    name = None if group is None else _group_name(group)
-    return target, class_weight, count, reduction, name, ignore_index, *numbers
-
-
-def _check_numbers(numbers: Sequence[object]) -> None:
-    """A tensor would lose its gradient, and l2warp=True would be a factor of 1."""
+    numbers = (smoothing, scale, cap_or_zero(cap), lse_square_scale, l2warp)
     for name, number in zip(_NUMBERS, numbers, strict=True):
-        if isinstance(number, (Tensor, bool)):
-            raise TypeError(f"{name} must be a number, got a {type(number).__name__}")
+        if type(number) is not float:
+            check_number(name, number)
+    count = None if divisor is None else divisor_tensor(divisor, reduction, rows)
+    return Options(
+        target, class_weight, count, reduction, group_name(group), ignore_index, *numbers
+    )
 
 
 def save(ctx: Any, tensors: Sequence[Tensor | None], options: Sequence[Any]) -> None:
@@ -190,6 +235,13 @@ def new_losses(statistics: Tensor, reduction: str, with_z_loss: bool) -> Losses:
     return loss, torch.empty_like(loss) if with_z_loss else None
 
 
+def spread(values: Tensor, places: Tensor, rows: int) -> Tensor:
+    """Results for the rows at `places`, among zeros for those that were skipped."""
+    if values.ndim == 0:
+        return values
+    return values.new_zeros(rows, *values.shape[1:]).index_copy(0, places, values)
+
+
 def shaped(loss: Tensor, target: Tensor) -> Tensor:
     return loss if loss.ndim == 0 or target.ndim == 1 else loss.view(target.shape)
 
@@ -203,23 +255,19 @@ class Criterion:
     def __init__(self, width: int, options: Options, empty_mean_is_zero: bool = False):
         self.target, class_weight, divisor, reduction, group, *numbers = options
         self.group = find_group(group)
-        rank, ranks = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
         new = tuple.__new__  # a named tuple's own constructor is slower
         self._reduction = new(_Reduction, (divisor, reduction == "mean", empty_mean_is_zero))
-        self._formula = new(_Formula, (class_weight, rank * width, ranks * width, *numbers))
+        self.formula = new(Formula, (class_weight, *_own_classes(width, self.group), *numbers))
 
     def scan(self, logits: Tensor, target: Tensor, statistics: Tensor) -> None:
         C.loss_scan(
-            self._reduction, self._formula, logits=logits, statistics=statistics, target=target
+            self._reduction, self.formula, logits=logits, statistics=statistics, target=target
         )
-        if self.group is not None:
-            shards = statistics.new_empty((self.group.size(), *statistics.shape))
-            dist.all_gather_into_tensor(shards.flatten(0, 1), statistics, self.group)
-            C.loss_merge(shards=shards, statistics=statistics)
+        merge_ranks(statistics, self.group)
 
     def reduce(self, statistics: Tensor, loss: Tensor, z_loss: Tensor | None) -> None:
         C.loss_reduce(
-            self._reduction, self._formula,
+            self._reduction, self.formula,
             statistics=statistics, loss=loss, z_loss=z_loss, target=self.target,
         )  # fmt: skip
 
@@ -228,7 +276,7 @@ class Criterion:
     ) -> None:
         if self.group is None:
             C.loss_scan(
-                self._reduction, self._formula,
+                self._reduction, self.formula,
                 logits=logits, statistics=statistics, loss=loss, z_loss=z_loss, target=self.target,
             )  # fmt: skip
         else:
@@ -238,13 +286,13 @@ class Criterion:
     def factors(self, like: Tensor) -> Tensor:
         """What the reduction multiplies each row's loss, and its l2warp term, by."""
         factors = like.new_empty(2, dtype=torch.float32)
-        C.loss_factors(self._reduction, self._formula, factors=factors, target=self.target)
+        C.loss_factors(self._reduction, self.formula, factors=factors, target=self.target)
         return factors
 
     def gradient(self, logits: Tensor, statistics: Tensor, incoming: Tensor, out: Tensor) -> None:
         statistics = statistics.contiguous()  # a saved-tensor hook may have changed that
         C.loss_gradient(
-            self._formula, logits=logits, statistics=statistics, dlogits=out,
+            self.formula, logits=logits, statistics=statistics, dlogits=out,
             incoming=incoming, factors=self.factors(logits), target=self.target,
         )  # fmt: skip
 
@@ -254,7 +302,7 @@ class Criterion:
         """Scans the logits and overwrites them, given `incoming`, `factors` and `column_sums`."""
         tensors = {"logits": logits, "statistics": statistics, **gradient, "target": target}
         if self.group is None:
-            C.loss_scan_gradient(self._formula, **tensors)
+            C.loss_scan_gradient(self.formula, **tensors)
         else:
             self.scan(logits, target, statistics)
-            C.loss_gradient(self._formula, dlogits=logits, **tensors)
+            C.loss_gradient(self.formula, dlogits=logits, **tensors)

@@ -1,17 +1,16 @@
 """A linear head and its cross entropy in bounded memory. _head.py does the work."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from thinops._checks import check_count, check_tensor, surely
-from thinops._dispatch import Gradients, Op, autocast, autocast_dtype
-from thinops.ops import _criterion, _head
+from thinops._checks import surely
+from thinops._dispatch import Gradients, Op
+from thinops.ops import _criterion, _head, _layer, _products
 from thinops.ops._criterion import Options, ProcessGroup, Reduction
-
-DEFAULT_MEMORY_BUDGET = 2 << 30
+from thinops.ops._layer import Layer
+from thinops.ops._products import finish_sums
 
 _SWEEP = Op(
     "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor? incoming, int budget, "
@@ -22,17 +21,32 @@ _SWEEP = Op(
     group=Options,
 )
 _FROM_KEPT = Op(
-    "linear_cross_entropy_backward(Tensor dlogits, Tensor x, Tensor weight, Tensor incoming, "
+    "linear_cross_entropy_backward(Tensor dlogits, Tensor x, Tensor weight, Tensor factor, "
     "bool[] wanted, {group}) -> (Tensor?, Tensor?, Tensor?)",
     run=_head.gradients_from_kept,
-    fake=_head.new_gradients,
+    fake=_head.fake_from_kept,
     group=Options,
 )
-_SCALED = Op(
-    "scale_gradient(Tensor x, Tensor factor, ScalarType dtype) -> Tensor",
-    run=_head.scaled,
-    fake=_head.new_scaled,
+_SCAN = Op(
+    "linear_cross_entropy_scan(Tensor x, Tensor weight, Tensor? bias, int budget, "
+    "bool with_z_loss, {group}) -> (Tensor, Tensor?, Tensor)",
+    run=_head.scan,
+    fake=_head.fake_scan,
+    group=Options,
 )
+_FROM_SCAN = Op(
+    "linear_cross_entropy_scan_backward(Tensor x, Tensor weight, Tensor? bias, bool[] wanted, "
+    "Tensor statistics, Tensor incoming, int budget, {group}) -> (Tensor?, Tensor?, Tensor?)",
+    run=_head.gradients_from_scan,
+    fake=_head.fake_from_scan,
+    group=Options,
+)
+
+# Each chunk of rows reads and writes the fp32 dweight. Once that is out of the cache, it costs more
+# than forming the logits again if the chunks have fewer rows than this.
+_CACHED_ELEMENTS, _FEWEST_CHUNK_ROWS = 1 << 23, 1024
+# In fp16, the backward copies the kept chunk, which for more rows costs more than an fp32 dweight.
+_FP16_KEPT_ROWS = 4096
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _head.Outputs) -> None:
@@ -41,16 +55,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _head.Outputs) -> None:
     _criterion.save(ctx, (x, weight, bias, *output[2:]), options)
 
 
-def _scaled(formed: Sequence[Tensor | None], factor: Tensor, dtype: torch.dtype) -> Gradients:
-    return tuple(None if t is None else _SCALED(t, factor, dtype) for t in formed)
-
-
 def _where_counted(incoming: Tensor, options: Options) -> Tensor:
-    """`incoming`, but 0 for ignored rows, where an Inf or NaN would spread to all of dweight.
-
-    Either way this runs a torch kernel, which gives autograd's thread the CUDA context that its
-    first GEMM would otherwise warn about.
-    """
+    """`incoming`, but 0 for ignored rows, where an Inf or NaN would spread to every class."""
     counted = options.target != options.ignore_index
     if isinstance(options.l2warp, Tensor) or options.l2warp != 0:  # ignored rows have a gradient
         counted = counted | (options.l2warp != 0)
@@ -59,55 +65,58 @@ def _where_counted(incoming: Tensor, options: Options) -> Tensor:
 
 def _gradients(ctx: Any, saved: tuple[Any, ...], incoming: Tensor, *_: None) -> Gradients:
     (x, weight, bias, dlogits, *formed, unscale), options = _criterion.restore(ctx, saved)
-    incoming = _where_counted(incoming, options)
+    if dlogits is None or ctx.needs_input_grad[2]:
+        incoming = _where_counted(incoming, options)
+    # A torch kernel runs first either way, and gives autograd's thread the CUDA context that its
+    # first GEMM would otherwise warn about.
     missing = [want and t is None for want, t in zip(ctx.needs_input_grad, formed, strict=False)]
-    if not any(missing):
-        return _scaled(formed, incoming if unscale is None else incoming * unscale, x.dtype)
     if dlogits is not None:
-        rest = _FROM_KEPT(dlogits, x, weight, incoming, missing, *options)
-        pairs = zip(_scaled(formed, incoming, x.dtype), rest, strict=True)
-        return tuple(late if early is None else early for early, late in pairs)
+        dx, dweight, dbias = _FROM_KEPT(dlogits, x, weight, incoming * unscale, missing, *options)
+        return (
+            dx,
+            dweight,
+            dbias if formed[2] is None else finish_sums(formed, incoming, x.dtype)[2],
+        )
+    if not any(missing):
+        return finish_sums(formed, incoming if unscale is None else incoming * unscale, x.dtype)
     stores = [False, *ctx.needs_input_grad[:3]]
     inputs = (x, weight, bias, incoming.expand(x.shape[0]), ctx.budget, stores, False)
     *formed, unscale = _SWEEP(*inputs, *options)[3:]
-    return _scaled(formed, incoming.new_ones(()) if unscale is None else unscale, x.dtype)
+    return finish_sums(formed, unscale, x.dtype)
+
+
+def _save_scan(ctx: Any, inputs: tuple[Any, ...], output: _head.Outputs) -> None:
+    x, weight, bias, ctx.budget, _, *options = inputs
+    ctx.mark_non_differentiable(*(t for t in output[1:] if t is not None))
+    _criterion.save(ctx, (x, weight, bias, output[2]), options)
+
+
+def _scan_gradients(ctx: Any, saved: tuple[Any, ...], incoming: Tensor, *_: None) -> Gradients:
+    (*layer, statistics), options = _criterion.restore(ctx, saved)
+    wanted = list(ctx.needs_input_grad[:3])
+    gradients: Gradients = _FROM_SCAN(*layer, wanted, statistics, incoming, ctx.budget, *options)
+    return gradients
 
 
 _SWEEP.differentiate(_save, _gradients)
+_SCAN.differentiate(_save_scan, _scan_gradients)
 
 
-def _stores(leaves: tuple[Tensor | None, ...], keepable: bool, reduction: str) -> list[bool]:
-    """Which of dlogits, dx, dweight and dbias the forward leaves for the backward."""
-    wanted = [t is not None and t.requires_grad and torch.is_grad_enabled() for t in leaves]
+def _losses(layer: Layer, rows: int, budget: int, with_z_loss: bool, options: Options) -> Any:
+    """Chooses what the forward leaves for the backward, given about `rows` rows."""
+    x, weight, _ = layer
+    wanted = _layer.wanted_gradients(layer)
+    limit = _products.rows_within(budget, weight.shape[0], x.dtype.itemsize)
+    kept_rows = min(limit // 2, _FP16_KEPT_ROWS) if x.dtype == torch.float16 else limit
+    keep = any(wanted) and surely(rows <= kept_rows)
     # dweight and dbias mix the rows, so they wait for an incoming gradient that differs by row.
-    dx, dweight, dbias = (want and reduction != "none" for want in wanted)
-    keep = keepable and any(wanted)
-    return [keep, dx and not keep, dweight and not keep, dbias]
-
-
-def _check_head(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    if x.dtype not in (torch.float16, torch.bfloat16, torch.float32):
-        raise TypeError(f"x must be float16, bfloat16 or float32, got {x.dtype}")
-    check_tensor("weight", weight, "V", "H")
-    if weight.shape[1] != x.shape[-1]:
-        raise ValueError(
-            f"weight must have shape [V, H] = (*, {x.shape[-1]}), got {tuple(weight.shape)}"
-        )
-    if bias is not None:
-        check_tensor("bias", bias)
-        if bias.shape != weight.shape[:1]:
-            raise ValueError(
-                f"bias must have shape [V] = ({weight.shape[0]},), got {tuple(bias.shape)}"
-            )
-    for name, t in (("weight", weight), ("bias", bias)):
-        if t is not None and t.dtype != x.dtype:
-            raise TypeError(f"{name} must have the dtype of x ({x.dtype}), got {t.dtype}")
-        if t is not None and t.device != x.device:
-            raise ValueError(f"{name} must be on the device of x ({x.device}), got {t.device}")
-
-
-def _spread(loss: Tensor, places: Tensor, rows: int) -> Tensor:
-    return loss if loss.ndim == 0 else loss.new_zeros(rows).index_copy(0, places, loss)
+    later = options.reduction == "none"
+    cramped = wanted[1] and limit < _FEWEST_CHUNK_ROWS and weight.numel() > _CACHED_ELEMENTS
+    if any(wanted) and not keep and (later or cramped) and _head.is_plain(options):
+        return _SCAN(*layer, budget, with_z_loss, *options)
+    dx, dweight, dbias = (want and not later for want in wanted)
+    stores = [keep, dx and not keep, dweight and not keep, dbias]
+    return _SWEEP(*layer, None, budget, stores, with_z_loss, *options)
 
 
 def linear_cross_entropy(
@@ -143,14 +152,12 @@ def linear_cross_entropy(
             once, to count them, and excludes `l2warp`.
         process_group: `weight` and `bias` are this rank's equal share of the classes. Every rank
             passes the same `x` and `target`, and gets the whole loss and the whole gradient of `x`.
+            DTensors that are sharded over the classes bring their own group.
     """
-    check_tensor("x", x)
+    (x, weight, bias), group = _layer.checked(x, weight, bias, process_group)
+    _layer.check_local("target", target)
     targets = _criterion.flat_target(target, "x", x, shift, ignore_index)
-    if (dtype := autocast_dtype(x)) is not None:
-        x, weight, bias = autocast(x, dtype), autocast(weight, dtype), autocast(bias, dtype)
-    _check_head(x, weight, bias)
-    budget = DEFAULT_MEMORY_BUDGET if memory_budget is None else memory_budget
-    check_count("memory_budget", budget, 1)
+    budget = _layer.checked_budget(memory_budget)
 
     rows = _criterion.as_rows(x)
     count = total = rows.shape[0]
@@ -163,16 +170,13 @@ def linear_cross_entropy(
         # A compiled graph cannot branch on the number of rows that are left.
         count = total if torch.compiler.is_compiling() else rows.shape[0]
 
-    # In fp16, applying the incoming gradient to x and dx could overflow or underflow.
-    keepable = x.dtype != torch.float16 and surely(count <= _head.rows_within(budget, weight))
     formula = (label_smoothing, logit_scale, logit_softcapping, lse_square_scale, l2warp)
     options = _criterion.pack(
-        rows, targets, class_weight, divisor, reduction, process_group, ignore_index, formula
+        rows, targets, class_weight, divisor, reduction, group, ignore_index, formula
     )
-    stores = _stores((rows, weight, bias), keepable, reduction)
-    loss, z_loss, *_ = _SWEEP(rows, weight, bias, None, budget, stores, return_z_loss, *options)
+    loss, z_loss, *_ = _losses(Layer(rows, weight, bias), count, budget, return_z_loss, options)
     losses = [loss, z_loss] if return_z_loss else [loss]
     if skip_ignored:
-        losses = [_spread(t, places, total) for t in losses]
+        losses = [_criterion.spread(t, places, total) for t in losses]
     losses = [_criterion.shaped(t, target) for t in losses]
     return tuple(losses) if return_z_loss else losses[0]

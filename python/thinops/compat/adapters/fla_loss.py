@@ -1,14 +1,15 @@
-"""fla's cross entropy, linear cross entropy and l2warp."""
+"""fla's cross entropy, linear cross entropy, KL divergence and l2warp."""
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from thinops._checks import check_tensor
+from thinops._checks import check_constant, check_tensor
 from thinops.nn._loss import ConfiguredLoss
 from thinops.ops._criterion import ProcessGroup, Reduction, as_rows
 from thinops.ops.cross_entropy import cross_entropy
 from thinops.ops.linear_cross_entropy import linear_cross_entropy
+from thinops.ops.linear_divergence import linear_divergence
 
 
 def cross_entropy_loss(
@@ -72,6 +73,26 @@ def fused_linear_cross_entropy_loss(
     )
 
 
+def _check_batchmean(reduction: str) -> None:
+    if reduction != "batchmean":
+        raise ValueError(f"reduction must be 'batchmean', got {reduction!r}")
+
+
+def fused_kl_div_loss(
+    x: Tensor,
+    target_x: Tensor,
+    weight: Tensor,
+    target_weight: Tensor,
+    reduction: str = "batchmean",
+    accumulate_grad_in_fp32: bool = True,
+) -> Tensor:
+    """KL(teacher || student), as a mean over the rows."""
+    _check_batchmean(reduction)
+    check_constant("target_x", target_x)
+    check_constant("target_weight", target_weight)
+    return linear_divergence(x, weight, target_x, target_weight)
+
+
 def l2_warp(loss: Tensor, logits: Tensor, l2_penalty_factor: float = 1e-4) -> Tensor:
     """`loss`, with an extra gradient that pulls each row's largest logit toward 0."""
     top = logits.max(-1).values.float()
@@ -120,6 +141,17 @@ class FusedLinearCrossEntropyLoss(ConfiguredLoss):
         return fused_linear_cross_entropy_loss(x, target, weight, bias, **self._options())
 
 
+class FusedKLDivLoss(nn.Module):
+    def __init__(self, reduction: str = "batchmean", accumulate_grad_in_fp32: bool = True) -> None:
+        super().__init__()
+        _check_batchmean(reduction)
+        self.reduction, self.accumulate_grad_in_fp32 = reduction, accumulate_grad_in_fp32
+
+    def forward(self, x: Tensor, target_x: Tensor, weight: Tensor, target_weight: Tensor) -> Tensor:
+        return fused_kl_div_loss(x, target_x, weight, target_weight, self.reduction)
+
+
+_KL: dict[str, object] = {"FusedKLDivLoss": FusedKLDivLoss, "fused_kl_div_loss": fused_kl_div_loss}
 _PLAIN: dict[str, object] = {
     "FusedCrossEntropyLoss": FusedCrossEntropyLoss,
     "cross_entropy_loss": cross_entropy_loss,
@@ -131,10 +163,13 @@ _LINEAR: dict[str, object] = {
 SERVES: dict[str, dict[str, object]] = {
     "fla.modules": {
         "FusedCrossEntropyLoss": FusedCrossEntropyLoss,
+        "FusedKLDivLoss": FusedKLDivLoss,
         "FusedLinearCrossEntropyLoss": FusedLinearCrossEntropyLoss,
     },
     "fla.modules.fused_cross_entropy": _PLAIN,
     "fla.modules.fused_cross_entropy.ops": _PLAIN,
+    "fla.modules.fused_kl_div": _KL,
+    "fla.modules.fused_kl_div.ops": _KL,
     "fla.modules.fused_linear_cross_entropy": _LINEAR,
     "fla.modules.fused_linear_cross_entropy.ops": _LINEAR,
     "fla.modules.l2warp": {"l2_warp": l2_warp},

@@ -10,6 +10,7 @@ using emulator::mbarrier_wait;
 DEVICE void fence_mbarrier_init() {}
 DEVICE void fence_async_proxy() {}
 DEVICE void mbarrier_arrive(uint32_t barrier) { emulator::mbarrier_arrive(barrier, 0); }
+constexpr auto mbarrier_arrive_cluster = mbarrier_arrive;
 DEVICE void mbarrier_arrive_expect(uint32_t barrier, uint32_t bytes) {
   emulator::mbarrier_arrive(barrier, bytes);
 }

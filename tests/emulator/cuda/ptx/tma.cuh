@@ -1,7 +1,7 @@
 // Stands in for csrc/cuda/ptx/tma.cuh.
 #pragma once
 
-#include "cuda/types.cuh"
+#include "cuda/ptx/barrier.cuh"
 
 using emulator::bulk_add_floats;
 using emulator::bulk_load;
@@ -16,6 +16,14 @@ DEVICE void tma_load(uint32_t to, const TensorMap *map, uint32_t barrier, int i,
 }
 
 constexpr auto tma_load_evict_first = tma_load;
+
+DEVICE void tma_load_multicast(uint32_t to, const TensorMap *map, uint32_t barrier, int i, int j,
+                               int k, int l, uint16_t ranks) {
+  for (uint32_t rank = 0; rank < 16; rank++) {
+    if (ranks >> rank & 1)
+      tma_load(cluster_address(to, rank), map, cluster_address(barrier, rank), i, j, k, l);
+  }
+}
 
 DEVICE void tma_load_packed(uint32_t to, const TensorMap *map, uint32_t barrier, int i, int j,
                             int k, int l) {
