@@ -2,5 +2,6 @@
 
 from thinops.compat._install import install, uninstall
 from thinops.compat._transformers import patch_transformers
+from thinops.compat._trl import patch_trl
 
-__all__ = ["install", "patch_transformers", "uninstall"]
+__all__ = ["install", "patch_transformers", "patch_trl", "uninstall"]
