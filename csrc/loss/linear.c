@@ -19,8 +19,8 @@ static bool suits_tma(const Tensor *t) {
 
 static bool can_fuse(const Linear *p, const Call *call) {
   return has_feature(call, FEATURE_TMA | FEATURE_WGMMA | FEATURE_CLUSTERS) &&
-         (p->x.dtype == F16 || p->x.dtype == BF16) && suits_tma(&p->x) && suits_tma(&p->weight) &&
-         p->loss.logit_softcapping <= MAX_FUSED_CAP;
+         call->multiprocessors > 1 && (p->x.dtype == F16 || p->x.dtype == BF16) &&
+         suits_tma(&p->x) && suits_tma(&p->weight) && p->loss.logit_softcapping <= MAX_FUSED_CAP;
 }
 
 Status linear_is_fused(Linear *p, const Call *call) {

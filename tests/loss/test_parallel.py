@@ -7,7 +7,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import thinops
@@ -71,7 +71,7 @@ def outputs_of(name, x, target, weight, bias, teacher, **options):
 def check_output_layer(name, device):
     """With a process group, and with DTensors."""
     x, target, weight, bias = head((2, 6), CLASSES, 16, torch.float32, device)
-    teacher, mesh = torch.randn_like(weight) / 4, init_device_mesh(device, (RANKS,))
+    teacher, mesh = torch.randn_like(weight) / 4, DeviceMesh.from_group(dist.group.WORLD, device)
     for group in (dist.group.WORLD, None):
         whole = trainable(x, target, weight, bias, teacher)
         shard = trainable(x, target, *(own(t, 0) for t in whole[2:]))
@@ -84,7 +84,9 @@ def check_output_layer(name, device):
 
 def check_other_dtensors():
     x, target, weight, bias = head((6,), CLASSES, 16, torch.float32, "cpu")
-    spread = functools.partial(distribute_tensor, device_mesh=init_device_mesh("cpu", (RANKS,)))
+    spread = functools.partial(
+        distribute_tensor, device_mesh=DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    )
     by_class, by_column = (spread(weight, placements=[Shard(dim)]) for dim in (0, 1))
     for name in ("loss", "log_probs", 0.0):
         for inputs, error, message in (
@@ -118,9 +120,6 @@ def run_rank(rank, store, device):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{store}", timeout, RANKS, rank)
-    if device == "cuda":
-        torch.cuda.set_device(0)  # or a mesh would give each rank its own
-        torch.cuda.init()
     torch.manual_seed(0)
     for name in ("plain", "smoothing", "all", "all_none"):
         options = realise(OPTIONS[name], CLASSES, device)

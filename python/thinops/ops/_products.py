@@ -138,8 +138,12 @@ def new_sums(x: Tensor, weight: Tensor, dx: bool, dweight: bool, dbias: bool) ->
 
 
 def new_gradients(x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> Gradients:
-    shapes = (x.shape, weight.shape, weight.shape[:1])
-    return tuple(x.new_empty(s) if want else None for s, want in zip(shapes, wanted, strict=True))
+    dx, dweight, dbias = wanted
+    return (
+        x.new_empty(size=x.shape) if dx else None,  # torch parses a named size faster
+        x.new_empty(size=weight.shape) if dweight else None,
+        x.new_empty(weight.shape[0]) if dbias else None,
+    )
 
 
 def _new_scaled(x: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
