@@ -69,6 +69,17 @@ def nsa_all_branches(make):
     return lambda *inputs: thinops.parallel_nsa(*inputs, **options), make.qkv() + gates
 
 
+def nsa_overlapping(make):
+    options = {"block_size": 16, "window_size": 5, "cu_seqlens": make.indices([0, T])}
+
+    def function(q, k, v, gate, *window_kv):
+        return thinops.parallel_nsa(
+            q, k, v, gate, None, gate, compression=(12, 4), window_kv=window_kv, **options
+        )
+
+    return function, make.values(*[(1, T, 1, 8)] * 3, (1, T, 1), *[(1, T, 1, 8)] * 2)
+
+
 def nsa_select(make):
     indices = make.indices(torch.rand(1, T, 2, 3).argsort())
     counts = make.indices(torch.randint(4, (1, T, 2)))
@@ -154,6 +165,7 @@ DIFFERENTIABLE = {
     "attention packed": attention_packed,
     "attention cached": attention_cached,
     "nsa": nsa_all_branches,
+    "nsa overlapping": nsa_overlapping,
     "nsa select": nsa_select,
     "sdd": product("sdd", (2, 1, 32, 24), (2, 1, 24, 48)),
     "dsd": product("dsd", (2, 4, 16, 16), (2, 1, 48, 24)),

@@ -68,6 +68,7 @@ EXPORTED = {
         x, block_counts=first_blocks(x)[..., 0] + 2, max_block_count=3
     ),
     "nsa packed": lambda m, x: all_branches(in_one_row(x), cu_seqlens=offsets_of(x)),
+    "nsa overlapping": lambda m, x: all_branches(x, compression=(8, 4), window_kv=(x, x)),
     "nsa pool": lambda m, x: nsa.pool(x, block_size=16),
     "nsa topk": lambda m, x: nsa.topk(x, nsa.pool(x, block_size=16), block_size=16),
     "nsa layer": lambda m, x: m.layer(x.flatten(2), attention_mask=x[..., 0, 0] > -1),

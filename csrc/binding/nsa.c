@@ -20,8 +20,9 @@ ENTRY_POINT(nsa_select_fwd, SelectParams, SELECT_INPUTS, FIELD(SelectParams, out
 
 ENTRY_POINT(nsa_select_bwd, SelectParams, SELECT_INPUTS,
             NAMED_FIELD(SelectParams, branches[0].o, "o_slc", false), FIELD(SelectParams, lse),
-            FIELD(SelectParams, dout), FIELD(SelectParams, deterministic),
-            OPTIONAL(SelectParams, dq), OPTIONAL(SelectParams, dk), OPTIONAL(SelectParams, dv),
+            FIELD(SelectParams, dout), NAMED_FIELD(SelectParams, branches[0].dlse, "dlse", true),
+            FIELD(SelectParams, deterministic), OPTIONAL(SelectParams, dq),
+            OPTIONAL(SelectParams, dk), OPTIONAL(SelectParams, dv),
             NAMED_FIELD(SelectParams, branches[0].d_gate, "dg_slc", true),
             NAMED_FIELD(SelectParams, branches[1].d_gate, "dg_cmp", true),
             NAMED_FIELD(SelectParams, branches[2].d_gate, "dg_swa", true),
@@ -32,19 +33,20 @@ ENTRY_POINT(nsa_select_bwd, SelectParams, SELECT_INPUTS,
 
 ENTRY_POINT(nsa_pool_offsets, OffsetParams, LABELLED(OffsetParams, cu_k, "cu_seqlens", false),
             FIELD(OffsetParams, tokens), LABELLED(OffsetParams, block, "block_size", false),
-            FIELD(OffsetParams, cu_cmp))
+            FIELD(OffsetParams, stride), FIELD(OffsetParams, cu_cmp))
 
 ENTRY_POINT(nsa_pool, PoolParams, LABELLED(PoolParams, tokens, "x", false),
             FIELD(PoolParams, pooled), LABELLED(PoolParams, cu_k, "cu_seqlens", true),
             LABELLED(PoolParams, cu_cmp, "the pooled offsets", true),
-            LABELLED(PoolParams, block, "block_size", false), FIELD(PoolParams, backward))
+            LABELLED(PoolParams, block, "block_size", false), FIELD(PoolParams, stride),
+            FIELD(PoolParams, backward))
 
 ENTRY_POINT(nsa_topk, TopkParams, FIELD(TopkParams, q), FIELD(TopkParams, k),
             FIELD(TopkParams, lse), LABELLED(TopkParams, cu_q, "cu_seqlens", true),
             LABELLED(TopkParams, cu_k, "the keys' cu_seqlens", true),
             LABELLED(TopkParams, cu_cmp, "the pooled offsets", true), FIELD(TopkParams, tokens),
-            LABELLED(TopkParams, block, "block_size", false), FIELD(TopkParams, scale),
-            FIELD(TopkParams, indices))
+            LABELLED(TopkParams, block, "block_size", false), FIELD(TopkParams, size),
+            FIELD(TopkParams, stride), FIELD(TopkParams, scale), FIELD(TopkParams, indices))
 
 PyMethodDef nsa_methods[] = {METHOD(nsa_select_fwd),   METHOD(nsa_select_bwd),
                              METHOD(nsa_pool_offsets), METHOD(nsa_pool),

@@ -72,8 +72,11 @@ static __global__ void __launch_bounds__(THREADS, 3)
   for (int b = 0; b < BRANCHES; b++) {
     const Tensor &d_gate = p.branches[b].d_gate;
     if (given(&d_gate)) store_float(&d_gate, offset_of(d_gate, row), padding ? 0 : dots[b]);
-    if (given(&p.branches[b].delta)) ((float *)p.branches[b].delta.data)[number] = deltas[b];
+    if (b > 0 && given(&p.branches[b].delta))
+      ((float *)p.branches[b].delta.data)[number] = deltas[b];
   }
+  const Tensor &dlse = p.branches[0].dlse;
+  if (given(&dlse)) dots[0] -= ((const float *)dlse.data)[offset_of(dlse, row)];
   const QueryPosition place = query_position(&p, row.token);
   const float scaled_max = row_max * (fabsf(row_max) > MAX_FAST_LOGIT ? 2 : LOG2_E);
   params.statistics[number] = {scaled_max, dots[0], gates[0] * fast_reciprocal(row_sum),

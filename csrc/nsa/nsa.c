@@ -114,10 +114,14 @@ Status nsa_select_bwd(SelectParams *p, const Call *call) {
   TRY(check_gradient(&p->dv, &p->v));
   for (const Branch *branch = p->branches; branch < p->branches + BRANCHES; branch++) {
     TRY(check_gradient(&branch->d_o, &branch->o));
-    REQUIRE(given(&branch->delta) == given(&branch->d_o), "%s and %s must be given together",
-            branch->d_o.name, branch->delta.name);
     TRY(check_per_head(&branch->delta, &p->q, DTYPE_BIT(F32)));
-    TRY(check_contiguous(&branch->delta));
+    if (branch == p->branches) {
+      REQUIRE(!given(&branch->dlse) || !given(&branch->gate), "dlse cannot be combined with g_slc");
+    } else {
+      REQUIRE(given(&branch->delta) == given(&branch->d_o), "%s and %s must be given together",
+              branch->d_o.name, branch->delta.name);
+      TRY(check_contiguous(&branch->delta));
+    }
     TRY(check_gradient(&branch->d_gate, &branch->gate));
     if (given(&branch->d_gate)) TRY(check_given(&branch->o));
   }
@@ -130,14 +134,16 @@ static Status check_tokens(int64_t tokens) {
   return OK;
 }
 
-static Status check_pool_size(int64_t block) {
+static Status check_pool_size(int64_t block, int64_t stride) {
   REQUIRE(block >= 1 && block <= NSA_MAX_LENGTH, "block_size must be from 1 to %d, got %" PRId64,
           NSA_MAX_LENGTH, block);
+  REQUIRE(stride == 0 || (stride > 0 && block % stride == 0),
+          "stride must divide the size %" PRId64 ", got %" PRId64, block, stride);
   return OK;
 }
 
 Status nsa_pool_offsets(OffsetParams *p, const Call *call) {
-  TRY(check_pool_size(p->block));
+  TRY(check_pool_size(p->block, p->stride));
   TRY(check_tokens(p->tokens));
   TRY(check_offsets(call, &p->cu_k, 1, p->tokens));
   TRY(check_dtype(&p->cu_cmp, DTYPE_BIT(I32)));
@@ -148,13 +154,13 @@ Status nsa_pool_offsets(OffsetParams *p, const Call *call) {
 
 static int64_t pooled_rows(const PoolParams *p) {
   const int64_t tokens = p->tokens.shape[1];
-  if (!given(&p->cu_k)) return ceil_div(tokens, p->block);
-  return tokens / p->block + sequence_count(&p->cu_k);
+  if (!given(&p->cu_k)) return entry_count(tokens, p->block, p->stride);
+  return tokens / pool_step(p) + sequence_count(&p->cu_k);
 }
 
 Status nsa_pool(PoolParams *p, const Call *call) {
   const Tensor *x = &p->tokens;
-  TRY(check_pool_size(p->block));
+  TRY(check_pool_size(p->block, p->stride));
   TRY(CHECK_SHAPE(x, "[B, T, H, D]", ANY_SIZE, ANY_SIZE, ANY_SIZE, ANY_SIZE));
   TRY(check_token_count(x));
   TRY(check_offsets(call, &p->cu_k, x->shape[0], x->shape[1]));
@@ -173,6 +179,10 @@ Status nsa_topk(TopkParams *p, const Call *call) {
   const Tensor *q = &p->q, *k = &p->k;
   TRY(check_queries_and_keys(q, k));
   TRY(check_block("block_size", p->block));
+  TRY(check_pool_size(p->size, p->stride));
+  REQUIRE(p->stride > 0 && p->block % p->stride == 0,
+          "stride must divide block_size = %" PRId64 ", got %" PRId64, p->block, p->stride);
+  p->block_strides = (int)(p->block / p->stride), p->entry_strides = (int)(p->size / p->stride);
   TRY(check_tokens(p->tokens));
   TRY(check_scale(p->scale));
   TRY(check_per_head(&p->lse, q, DTYPE_BIT(F32)));

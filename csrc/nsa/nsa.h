@@ -18,10 +18,13 @@ BEGIN_C
 #define BRANCHES 3                // selection first
 
 typedef struct {
-  Tensor o;       // [B, TQ, HQ, V]
-  Tensor gate;    // [B, TQ, HQ], of any floating dtype; absent means 1
-  Tensor d_o;     // backward only, optional, and never for selection
-  Tensor delta;   // fp32 [B, TQ, HQ], given with d_o: the sum of d_o * o over each row
+  Tensor o;        // [B, TQ, HQ, V]
+  Tensor gate;     // [B, TQ, HQ], of any floating dtype; absent means 1
+  Tensor d_o;      // backward only, optional, and never for selection
+  union {          // fp32 [B, TQ, HQ]
+    Tensor delta;  // written with d_o: the sum of d_o * o over each row
+    Tensor dlse;   // selection alone, optional, and not with a gate: the gradient of its lse
+  };
   Tensor d_gate;  // backward only, optional
 } Branch;
 
@@ -44,31 +47,38 @@ typedef struct {
   bool deterministic;
 } SelectParams;
 
-// The offsets of packed sequences after pooling: running sums of ceil(length / block).
+// The offsets of packed sequences after pooling: running sums of entry_count().
 typedef struct {
   Tensor cu_k;    // [N + 1]
   Tensor cu_cmp;  // contiguous int32 [N + 1]
-  int64_t tokens, block;
+  int64_t tokens, block, stride;
 } OffsetParams;
 
-// Row c of a sequence's part of `pooled` is the mean of its tokens [c * block, (c + 1) * block).
-// Packed parts follow one another, and the rows after the last are zero.
+// Row c of a sequence's part of `pooled` is the mean of its tokens [c * block, (c + 1) * block),
+// or with a stride, which divides `block`, of [c * stride, c * stride + block). Packed parts follow
+// one another, and the rows after the last are zero.
 typedef struct {
   Tensor tokens;        // [B, T, H, D]
-  Tensor pooled;        // [B, ceil(T / block), H, D], or [1, T / block + N, H, D] when packed
+  Tensor pooled;        // [B, entry_count(T), H, D], or [1, T / pool_step() + N, H, D] when packed
   Tensor cu_k, cu_cmp;  // both or neither; cu_cmp is what nsa_pool_offsets writes
   int64_t block;
-  bool backward;  // writes the gradient of `tokens`, given that of `pooled`
+  int64_t stride;  // 0 for none
+  bool backward;   // writes the gradient of `tokens`, given that of `pooled`
 } PoolParams;
 
 // With C = p / block, a row chooses among blocks 0..C. Blocks 0, C - 1 and C come first, in that
-// order; the others follow by falling score, the sum over the group of exp(scale * q.k - lse).
-// Ties go to the lower block, and spare slots hold -1.
+// order; the others follow by falling score. Ties go to the lower block, and spare slots hold -1.
+//
+// Row i of k is the *entry* for the tokens [i * stride, i * stride + size). Its probability is the
+// sum over the group of exp(scale * q.k - lse), or 0 if it ends after p. A block's score sums the
+// entries' probabilities, each times the number of strides that it shares with the block.
 typedef struct {
   Tensor q, k;                // [B, TQ, HQ, K], and pooled keys [B, rows, H, K]
   Tensor lse;                 // fp32 [B, TQ, HQ], of the compression branch
   Tensor cu_q, cu_k, cu_cmp;  // all or none; cu_cmp counts pooled rows
   int64_t tokens, block;
+  int64_t size, stride;              // `stride` divides `size` and `block`
+  int block_strides, entry_strides;  // block / stride and size / stride, set by the checks
   double scale;
   Tensor indices;  // contiguous int32 [B, TQ, H, S]
 } TopkParams;
@@ -161,39 +171,85 @@ HOST_DEVICE RowTile find_rows(const Tensor *offsets, int64_t rows, int64_t tile,
   return result;
 }
 
-// The tokens that pooled row `row` stands for; none in the unused tail.
-HOST_DEVICE Span pooled_span(const PoolParams *p, int64_t row) {
+// The pooled rows of a sequence. Without a stride, a short last block has one too.
+HOST_DEVICE int64_t entry_count(int64_t length, int64_t block, int64_t stride) {
+  return stride == 0 ? ceil_div(length, block) : max64(length - block + stride, 0) / stride;
+}
+
+HOST_DEVICE int pool_step(const PoolParams *p) {
+  return (int)(p->stride > 0 ? p->stride : p->block);
+}
+
+// What a pooled row stands for. A row of the unused tail has no tokens.
+typedef struct {
+  int64_t start;
+  int length;
+  int owned;   // its first so many tokens lie in no later entry, so it writes their gradients
+  int number;  // within its sequence
+} Entry;
+
+HOST_DEVICE Entry pooled_entry(const PoolParams *p, int64_t row) {
+  Entry entry = {0, 0, 0, 0};
   int64_t n = 0;
   if (given(&p->cu_cmp)) {
-    const Span none = {0, 0};
     n = sequence_of_row(&p->cu_cmp, row, p->pooled.shape[1]);
-    if (n == sequence_count(&p->cu_cmp)) return none;
+    if (n == sequence_count(&p->cu_cmp)) return entry;
     row = max64(row - sequence_start(&p->cu_cmp, n, p->pooled.shape[1]), 0);
   }
   const Span all = sequence_span(&p->cu_k, n, p->tokens.shape[1]);
-  const Span span = {all.start + row * p->block, clamp64(all.length - row * p->block, 0, p->block)};
-  return span;
+  const int64_t step = pool_step(p), rest = all.length - row * step;
+  entry.start = all.start + row * step;
+  entry.length = (int)clamp64(rest, 0, p->block);
+  entry.owned = rest - step < p->block ? entry.length : (int)step;
+  entry.number = (int)row;
+  return entry;
 }
+
+// How many entries before this one hold its token t too.
+HOST_DEVICE int earlier_holders(const PoolParams *p, Entry entry, int t) {
+  return (int)min64(entry.number, ((int)p->block - 1 - t) / pool_step(p));
+}
+
+// Whether some tokens may lie in no entry.
+HOST_DEVICE bool leaves_tokens(const PoolParams *p) { return given(&p->cu_k) || p->stride > 0; }
 
 // A row's choice: `forced` blocks, then the best of blocks 1..`scored`.
 typedef struct {
   int own;  // the block C of its position
   int forced, scored;
-  int visible;    // the blocks that its compression softmax spans
-  int first_key;  // the row of k that is its block 0
+  int visible;               // the entries that its compression softmax spans
+  int first_entry, entries;  // those of them that overlap the scored blocks
+  int first_key;             // the row of k that is its entry 0
 } Candidates;
 
 HOST_DEVICE Candidates candidates_of(const TopkParams *p, int64_t row) {
   const QueryPosition place = position_of(&p->cu_q, &p->cu_k, row, p->q.shape[1], p->tokens);
-  Candidates c = {0, 0, 0, 0, 0};
+  Candidates c = {0, 0, 0, 0, 0, 0, 0};
   if (place.position < 0) return c;
   const Span keys = sequence_span(&p->cu_cmp, place.sequence, p->k.shape[1]);
+  const int overhang = p->entry_strides - 1;
   c.own = place.position / (int)p->block;
   c.forced = c.own < 2 ? c.own + 1 : 3;
-  c.scored = (int)max64(min64(c.own - 2, keys.length - 1), 0);
-  c.visible = (int)min64((place.position + 1) / (int)p->block, keys.length);
+  c.scored = c.own < 2 ? 0 : c.own - 2;
+  c.visible = (int)clamp64((place.position + 1) / (int)p->stride - overhang, 0, keys.length);
+  c.first_entry = (int)max64(p->block_strides - overhang, 0);
+  const int end = c.scored > 0 ? (c.scored + 1) * p->block_strides : 0;
+  c.entries = (int)max64(min64(end, c.visible) - c.first_entry, 0);
   c.first_key = (int)keys.start;
   return c;
+}
+
+// `probabilities` are those of the `c.entries` entries from `c.first_entry` on.
+HOST_DEVICE float block_score(const TopkParams *p, Candidates c, const float *probabilities,
+                              int block) {
+  const int begin = block * p->block_strides, end = begin + p->block_strides;
+  const int stop = (int)min64(end, c.first_entry + c.entries);
+  float score = 0;
+  for (int i = (int)max64(begin - p->entry_strides + 1, 0); i < stop; i++) {
+    const int shared = (int)(min64(i + p->entry_strides, end) - max64(i, begin));
+    score += (float)shared * probabilities[i - c.first_entry];
+  }
+  return score;
 }
 
 // The rounding of a larger lse would distort the probabilities by more than 1 in 2000, and in the

@@ -15,7 +15,8 @@ static __global__ void __launch_bounds__(THREADS)
   for (int64_t first = 0; first <= count; first += THREADS, before += total) {
     const int64_t n = first + threadIdx.x;
     const int64_t length = n < count ? sequence_span(&p.cu_k, n, p.tokens).length : 0;
-    const int64_t offset = before + block_exclusive_sum(ceil_div(length, p.block), sums, &total);
+    const int64_t offset =
+        before + block_exclusive_sum(entry_count(length, p.block, p.stride), sums, &total);
     if (n <= count) ((int *)p.cu_cmp.data)[n] = (int)min64(offset, INT32_MAX);
     __syncthreads();
   }
@@ -42,21 +43,29 @@ static __global__ void __launch_bounds__(THREADS)
   const bool present = vector < params.vector_count;
   const HeadRow row = head_row(p.pooled, present ? vector / params.vectors_per_head : 0);
   const int column = (int)(vector % params.vectors_per_head) * LENGTH;
-  const Span span = pooled_span(&p, row.token);
-  const int length = present ? (int)span.length : 0;
+  const Entry entry = pooled_entry(&p, row.token);
+  const int length = present ? entry.length : 0;
   const auto token = [&](int t) {
-    return offset_of(&p.tokens, row.batch, span.start + t, row.head);
+    return offset_of(&p.tokens, row.batch, entry.start + t, row.head);
   };
 
-  float mean[LENGTH] = {};
   if (p.backward) {
-    load_vector<T>(p.pooled, offset_of(p.pooled, row), column, params.vectors, mean);
+    for (int first = 0; present && first < entry.owned; first += pool_step(&p)) {
+      float sum[LENGTH] = {}, x[LENGTH];
+      for (int back = earlier_holders(&p, entry, first); back >= 0; back--) {
+        load_vector<T>(p.pooled, offset_of(&p.pooled, row.batch, row.token - back, row.head),
+                       column, params.vectors, x);
 #pragma unroll
-    for (int i = 0; i < LENGTH; i++) mean[i] /= max(length, 1);
-    for (int t = sharer; t < length; t += SHARERS)
-      store_vector<T>(p.tokens, token(t), column, params.vectors, mean);
+        for (int i = 0; i < LENGTH; i++) sum[i] += x[i];
+      }
+#pragma unroll
+      for (int i = 0; i < LENGTH; i++) sum[i] /= length;
+      for (int t = first + sharer; t < min(first + pool_step(&p), length); t += SHARERS)
+        store_vector<T>(p.tokens, token(t), column, params.vectors, sum);
+    }
     return;
   }
+  float mean[LENGTH] = {};
 #pragma unroll 4
   for (int t = sharer; t < length; t += SHARERS) {
     float x[LENGTH];
@@ -78,8 +87,8 @@ static __global__ void __launch_bounds__(THREADS)
 extern "C" Status pool_cuda(const PoolParams *p, const Call *call) {
   const Tensor &x = p->tokens;
   const int size = dtype_size(x.dtype);
-  if (p->backward && given(&p->cu_k))  // for the rows past the last offset
-    TRY(cuda_zero(call, x.data, element_count(&x) * size));
+  if (p->backward && leaves_tokens(p)) TRY(cuda_zero(call, x.data, element_count(&x) * size));
+  if (p->pooled.shape[1] == 0) return OK;
   PoolKernelParams params = {*p, ceil_div(x.shape[3] * size, 16)};
   params.vector_count = x.shape[0] * p->pooled.shape[1] * x.shape[2] * params.vectors_per_head;
   params.vectors = rows_are_vectors(&x) && rows_are_vectors(&p->pooled);

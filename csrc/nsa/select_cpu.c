@@ -129,7 +129,7 @@ static void forward_range(const void *context, int64_t begin, int64_t end, float
   }
 }
 
-// Loads q, dout * gate / row sum, the row max, and delta: that dout times o.
+// Loads q, dout * gate / row sum, the row max, and delta: that dout times o, less dlse / row sum.
 static void load_for_backward(const SelectParams *p, Query query, Work *w) {
   const Branch *own = &p->branches[0];
   load_group(&p->q, query, w, w->q);
@@ -141,6 +141,8 @@ static void load_for_backward(const SelectParams *p, Query query, Work *w) {
     scale_floats(dout, w->v_width, gate_of(own, query, w, g) / lse[1]);
     load_row(&own->o, head_offset(&own->o, query, w, g), w->row_buffer);
     w->row_sum[g] = dot(dout, w->row_buffer, w->v_width);
+    if (given(&own->dlse))
+      w->row_sum[g] -= load_float(&own->dlse, head_offset(&own->dlse, query, w, g)) / lse[1];
     w->row_max[g] = lse[0];
   }
 }

@@ -1,4 +1,4 @@
-// Top-k in two kernels: one sums each block's probabilities over the group, the other chooses.
+// Top-k in two kernels: one sums each entry's probabilities over the group, the other chooses.
 //
 // A *unit* is a tile of one KV head's tokens. The sums of as many units as fit in a bounded scratch
 // are alive at a time. On tensor cores a tile has 64 tokens: a product takes one head of each and
@@ -65,11 +65,11 @@ static __global__ void __launch_bounds__(TILE_THREADS)
     copy_async_commit();
   };
 
-  for (int first = blockIdx.x % choice.splits * TILE; first < last.scored;
+  for (int first = blockIdx.x % choice.splits * TILE; first < last.entries;
        first += choice.splits * TILE) {
     __syncthreads();
-    copy_tile_async<TILE_THREADS>(keys, p.k, unit.batch, last.first_key + 1 + first, unit.head,
-                                  last.scored - first);
+    copy_tile_async<TILE_THREADS>(keys, p.k, unit.batch, last.first_key + last.first_entry + first,
+                                  unit.head, last.entries - first);
     copy_head(0);
     float sums[32] = {}, s[32], lse[2];
     for (int g = 0; g < group; g++) {
@@ -93,7 +93,7 @@ static __global__ void __launch_bounds__(TILE_THREADS)
   }
 }
 
-// A warp takes one block at a time, and eight lanes take a head.
+// A warp takes one entry at a time, and eight lanes take a head.
 template <typename T>
 static __global__ void __launch_bounds__(TILE_THREADS)
     score_tokens(const __grid_constant__ Choice choice) {
@@ -103,9 +103,9 @@ static __global__ void __launch_bounds__(TILE_THREADS)
   const int lane = threadIdx.x % 32;
   const Unit unit = unit_of(choice, number);
   const Candidates c = candidates_of(&p, unit.first_token);
-  for (int j = blockIdx.x % choice.splits * WARPS + threadIdx.x / 32; j < c.scored;
+  for (int j = blockIdx.x % choice.splits * WARPS + threadIdx.x / 32; j < c.entries;
        j += choice.splits * WARPS) {
-    const int64_t key = offset_of(&p.k, unit.batch, c.first_key + 1 + j, unit.head);
+    const int64_t key = offset_of(&p.k, unit.batch, c.first_key + c.first_entry + j, unit.head);
     float sum = 0;
     for (int g = lane / LANES; g - lane / LANES < group; g += 32 / LANES) {
       const HeadRow row = {unit.batch, unit.first_token, unit.head * group + min(g, group - 1)};
@@ -134,7 +134,7 @@ DEVICE float score_of(const TopkParams &p, HeadRow query, HeadRow key) {
   return __fmul_rn(dot, (float)p.scale);
 }
 
-// If a token has a coarse lse, its warp scores its blocks again. `token.head` is its KV head.
+// If a token has a coarse lse, its warp scores its entries again. `token.head` is its KV head.
 DEVICE void rescore_if_coarse(const TopkParams &p, HeadRow token, Candidates c, float *scores) {
   const int lane = lane_index(), group = group_size(&p.q, &p.k);
   bool coarse = false;
@@ -143,19 +143,20 @@ DEVICE void rescore_if_coarse(const TopkParams &p, HeadRow token, Candidates c, 
     coarse |= is_coarse(lse_of(p, {token.batch, token.token, token.head * group + g}));
   if (!RARELY(__any_sync(ALL_LANES, coarse))) return;
   for (int g = 0; g < group; g++) {
-    const auto score = [&](int block) {
+    const auto score = [&](int entry) {
       return score_of(p, {token.batch, token.token, token.head * group + g},
-                      {token.batch, c.first_key + block, token.head});
+                      {token.batch, c.first_key + entry, token.head});
     };
     float own_max = -FLT_MAX, own_sum = 0;
-    for (int block = lane; block < c.visible; block += 32) {
-      const float s = score(block), next = fmaxf(own_max, s);
+    for (int entry = lane; entry < c.visible; entry += 32) {
+      const float s = score(entry), next = fmaxf(own_max, s);
       own_sum = own_sum * expf(own_max - next) + expf(s - next), own_max = next;
     }
     const float row_max = warp_max(own_max), row_sum = warp_sum(own_sum * expf(own_max - row_max));
-    for (int j = lane; j < c.scored; j += 32)
-      scores[j] = (g > 0 ? scores[j] : 0) + expf(score(j + 1) - row_max) / row_sum;
+    for (int j = lane; j < c.entries; j += 32)
+      scores[j] = (g > 0 ? scores[j] : 0) + expf(score(c.first_entry + j) - row_max) / row_sum;
   }
+  __syncwarp();  // a block's score reads what other lanes wrote
 }
 
 DEVICE uint64_t warp_best(uint64_t value) {
@@ -165,7 +166,8 @@ DEVICE uint64_t warp_best(uint64_t value) {
 }
 
 // A warp per token. Each lane keeps the best two of its blocks, and looks again when both are gone.
-static __global__ void __launch_bounds__(TILE_THREADS, 12)
+template <bool ENTRY_IS_BLOCK>
+static __global__ void __launch_bounds__(TILE_THREADS, ENTRY_IS_BLOCK ? 12 : 8)
     choose_blocks(const __grid_constant__ Choice choice) {
   const TopkParams &p = choice.p;
   const int64_t row = (int64_t)blockIdx.x * WARPS + threadIdx.x / 32;
@@ -175,9 +177,10 @@ static __global__ void __launch_bounds__(TILE_THREADS, 12)
   if (token >= unit.tokens) return;
   const Candidates c = candidates_of(&p, unit.first_token + token);
   float *scores = choice.scores + row * choice.columns;
-  if (c.scored > 0)
+  if (c.entries > 0)
     rescore_if_coarse(p, {unit.batch, unit.first_token + token, unit.head}, c, scores);
-  const int slots = (int)p.indices.shape[3], filled = min(slots, c.forced + c.scored);
+  const int scored = ENTRY_IS_BLOCK ? c.entries : c.scored;
+  const int slots = (int)p.indices.shape[3], filled = min(slots, c.forced + scored);
   int *out = (int *)p.indices.data +
              offset_of(&p.indices, unit.batch, unit.first_token + token, unit.head);
   for (int slot = lane; slot < slots; slot += 32) {
@@ -188,8 +191,9 @@ static __global__ void __launch_bounds__(TILE_THREADS, 12)
   for (int slot = c.forced; slot < filled; slot++) {
     if (__any_sync(ALL_LANES, spent)) {
       best = second = 0;
-      for (int j = lane; j < c.scored; j += 32) {
-        const uint64_t value = sort_key(__float_as_uint(scores[j]), j + 1);
+      for (int j = lane; j < scored; j += 32) {
+        const float score = ENTRY_IS_BLOCK ? scores[j] : block_score(&p, c, scores, j + 1);
+        const uint64_t value = sort_key(__float_as_uint(score), j + 1);
         if (value >= previous) continue;
         second = max(second, min(best, value));
         best = max(best, value);
@@ -225,7 +229,7 @@ extern "C" Status topk_cuda(TopkParams *p, const Call *call) {
   Choice choice = {*p, tiled ? TILE : 1};
   choice.tiles = (int)(tiled && packed ? packed_tile_count(&p->cu_q, rows, TILE)
                                        : ceil_div(rows, choice.tile));
-  choice.columns = (int)round_up(max64(min64(p->tokens / p->block, p->k.shape[1]), 1), TILE);
+  choice.columns = (int)round_up(max64(min64(p->tokens / p->stride, p->k.shape[1]), 1), TILE);
   choice.vectors = rows_are_vectors(&p->q) && rows_are_vectors(&p->k);
   const int64_t units = p->k.shape[0] * p->k.shape[2] * choice.tiles;
   if (units == 0) return OK;
@@ -237,8 +241,10 @@ extern "C" Status topk_cuda(TopkParams *p, const Call *call) {
   for (; choice.first_unit < units; choice.first_unit += chunk) {
     choice.units = min64(chunk, units - choice.first_unit);
     TRY(score_units(choice, call));
-    TRY(launch<choose_blocks>(call, {ceil_div(choice.units * choice.tile, WARPS), TILE_THREADS},
-                              choice));
+    const Grid grid = {ceil_div(choice.units * choice.tile, WARPS), TILE_THREADS};
+    TRY(p->size == p->block && p->stride == p->block
+            ? launch<choose_blocks<true>>(call, grid, choice)
+            : launch<choose_blocks<false>>(call, grid, choice));
   }
   return OK;
 }

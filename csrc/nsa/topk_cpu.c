@@ -8,12 +8,12 @@ typedef struct {
   int64_t batch, head, group, width;
   Candidates c;
   float *q, *row_max, *row_sum, *logits;  // for each head of the group
-  float *key, *scores;
+  float *key, *probabilities, *scores;
 } Work;
 
-VECTORISED static void find_logits(const Work *w, int block) {
+VECTORISED static void find_logits(const Work *w, int entry) {
   const Tensor *k = &w->p->k;
-  load_floats(k, offset_of(k, w->batch, w->c.first_key + block, w->head), k->stride[3], w->width,
+  load_floats(k, offset_of(k, w->batch, w->c.first_key + entry, w->head), k->stride[3], w->width,
               w->key);
   for (int64_t g = 0; g < w->group; g++)
     w->logits[g] = (float)w->p->scale * dot(w->q + g * w->width, w->key, w->width);
@@ -30,8 +30,8 @@ VECTORISED static float sum_probabilities(const Work *w) {
 static void find_statistics(const Work *w) {
   fill_floats(w->row_max, w->group, -FLT_MAX);
   fill_floats(w->row_sum, w->group, 0);
-  for (int block = 0; block < w->c.visible; block++) {
-    find_logits(w, block);
+  for (int entry = 0; entry < w->c.visible; entry++) {
+    find_logits(w, entry);
     for (int64_t g = 0; g < w->group; g++) {
       const float next = fmaxf(w->row_max[g], w->logits[g]);
       w->row_sum[g] = w->row_sum[g] * expf(w->row_max[g] - next) + expf(w->logits[g] - next);
@@ -63,7 +63,8 @@ static void topk_range(const void *context, int64_t begin, int64_t end, float *b
   const int64_t group = group_size(&p->q, &p->k), slots = p->indices.shape[3];
   Work w = {.p = p, .group = group, .width = width};
   w.q = buffer, w.row_max = w.q + group * width, w.row_sum = w.row_max + group;
-  w.logits = w.row_sum + group, w.key = w.logits + group, w.scores = w.key + width;
+  w.logits = w.row_sum + group, w.key = w.logits + group, w.probabilities = w.key + width;
+  w.scores = w.probabilities + p->k.shape[1];
   for (int64_t number = begin; number < end; number++) {
     const int64_t row = number / heads % rows;
     w.batch = number / heads / rows, w.head = number % heads, w.c = candidates_of(p, row);
@@ -77,16 +78,18 @@ static void topk_range(const void *context, int64_t begin, int64_t end, float *b
       coarse |= is_coarse(w.row_max[g]);
     }
     if (coarse) find_statistics(&w);
-    for (int block = 1; block <= w.c.scored; block++) {
-      find_logits(&w, block);
-      w.scores[block] = sum_probabilities(&w);
+    for (int i = 0; i < w.c.entries; i++) {
+      find_logits(&w, w.c.first_entry + i);
+      w.probabilities[i] = sum_probabilities(&w);
     }
+    for (int block = 1; block <= w.c.scored; block++)
+      w.scores[block] = block_score(p, w.c, w.probabilities, block);
     choose(w.c, w.scores, slots, (int32_t *)p->indices.data + number * slots);
   }
 }
 
 Status topk_cpu(const TopkParams *p) {
-  const int64_t group = group_size(&p->q, &p->k), width = p->k.shape[3], blocks = p->k.shape[1];
-  return parallel_for(p->q.shape[0] * p->q.shape[1] * p->k.shape[2], (blocks + 1) * group * width,
-                      (group + 1) * (width + 3) + blocks, topk_range, p);
+  const int64_t group = group_size(&p->q, &p->k), width = p->k.shape[3], entries = p->k.shape[1];
+  return parallel_for(p->q.shape[0] * p->q.shape[1] * p->k.shape[2], (entries + 1) * group * width,
+                      (group + 1) * (width + 3) + entries + p->tokens / p->block, topk_range, p);
 }

@@ -28,6 +28,30 @@ def noise(dtype):
     return 4 * torch.finfo(dtype).eps
 
 
+def both(name, **options):
+    return [partial(getattr(module, name), **options) for module in (nsa, reference)]
+
+
+def check_topk(q, k, tokens, count, **options):
+    """Rounding may swap near-ties, so this compares the scores of the chosen blocks."""
+    doubles = (q.double(), k.double())
+    scores = reference.block_scores(*doubles, tokens, **options)
+    pooling = dict(options)
+    if "compression" in options:
+        pooling["block_size"], pooling["stride"] = pooling.pop("compression")
+    _, lse = reference.compress(*doubles, doubles[1], tokens, return_lse=True, **pooling)
+    actual = nsa.topk(q, k, tokens, lse.float(), block_counts=count, **options)
+    expected = reference.topk(*doubles, tokens, block_counts=count, **options)
+    assert actual.dtype == torch.int32
+    assert torch.equal(actual[..., :3], expected[..., :3])
+    assert torch.equal(actual < 0, expected < 0)
+    ordered = actual.sort(-1).values
+    assert ((ordered.diff(dim=-1) > 0) | (ordered[..., 1:] == -1)).all()
+    scores = torch.nn.functional.pad(scores, (1, 0))
+    chosen = [scores.gather(-1, x.long() + 1) for x in (actual, expected)]
+    torch.testing.assert_close(*chosen, rtol=1e-4, atol=1e-9)
+
+
 def check_select(q, k, v, indices, floor=0.0, **options):
     ours, theirs = (partial(module.select, **options) for module in (nsa, reference))
     return compare(ours, theirs, q, k, v, indices, noise=floor)[0]

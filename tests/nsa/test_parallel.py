@@ -143,6 +143,38 @@ def test_a_compressor_of_the_callers(device):
     compare(ours, theirs, q, k, v, g, k_blocks, v_blocks)
 
 
+@pytest.mark.parametrize("packed", [False, True], ids=["batch", "packed"])
+@pytest.mark.parametrize("wanted", [range(7), [2], [5], [6]], ids=["all", "v", "k_swa", "v_swa"])
+def test_keys_and_values_for_each_branch(device, packed, wanted):
+    q, k, v = qkv(device, BF16, 12, 50, size=24, v_size=16)
+    pair = (offsets([3, 8], device), offsets([7, 41], device)) if packed else None
+    entries = [nsa.pool(x, block_size=8, stride=4, cu_seqlens=pair and pair[1]) for x in (k, v)]
+    inputs = [q, k, v, *(torch.randn_like(x) for x in (*entries, k, v))]
+    options = SMALL | {"compression": (8, 4), "cu_seqlens": pair}
+    g = gates(q)
+
+    def call(function, *leaves):
+        given = dict(zip(wanted, leaves, strict=True))
+        x = [given.get(i, y.to(leaves[0])) for i, y in enumerate((*inputs, *g))]
+        return function(*x[:3], *x[7:], pooled=x[3:5], window_kv=x[5:7], **options)
+
+    functions = (partial(call, f) for f in (thinops.parallel_nsa, reference.parallel_nsa))
+    compare(*functions, *(inputs[i] for i in wanted))
+
+
+def test_window_kv_must_match_the_call():
+    q, k, v = qkv("cpu", torch.float32, 20, size=16)
+    call = partial(thinops.parallel_nsa, q, k, v, *gates(q))
+    with pytest.raises(ValueError, match="needs a window_size above 0"):
+        call(window_kv=(k, v))
+    with pytest.raises(ValueError, match="window_kv must have the shapes of k and v"):
+        call(window_size=4, window_kv=(k[:, 1:], v[:, 1:]))
+    with pytest.raises(TypeError, match=r"window_kv\[1\] must have the dtype"):
+        call(window_size=4, window_kv=(k, v.half()))
+    with pytest.raises(TypeError, match="window_kv must be a pair"):
+        call(window_size=4, window_kv=k)
+
+
 def test_wider_gates_promote_the_output(device):
     q, k, v = qkv(device, BF16, 40, size=16)
     assert check(q, k, v, *(g.float() for g in gates(q))).dtype == torch.float32

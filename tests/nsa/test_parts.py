@@ -9,15 +9,10 @@ from hypothesis import strategies as st
 
 from tests.accuracy import STRIDINGS, compare, restride
 from tests.helpers import offsets, qkv
-from tests.nsa.helpers import noise
+from tests.nsa.helpers import both, check_topk, noise
 from thinops import nsa
-from thinops.reference import nsa as reference
 
 BF16 = torch.bfloat16
-
-
-def both(name, **options):
-    return [partial(getattr(module, name), **options) for module in (nsa, reference)]
 
 
 @pytest.mark.parametrize("shape", [(2, 70, 3, 24), (1, 32, 1, 5), (1, 0, 2, 8)], ids=str)
@@ -52,23 +47,6 @@ def test_packed_compression(device):
     compare(
         partial(nsa.compress, block_size=16, cu_seqlens=pair), theirs, q, k, v, noise=noise(BF16)
     )
-
-
-def check_topk(q, k, tokens, count, **options):
-    """Rounding may swap near-ties, so this compares the scores of the chosen blocks."""
-    doubles = (q.double(), k.double())
-    scores = reference.block_scores(*doubles, tokens, **options)
-    _, lse = reference.compress(*doubles, doubles[1], tokens, return_lse=True, **options)
-    actual = nsa.topk(q, k, tokens, lse.float(), block_counts=count, **options)
-    expected = reference.topk(*doubles, tokens, block_counts=count, **options)
-    assert actual.dtype == torch.int32
-    assert torch.equal(actual[..., :3], expected[..., :3])
-    assert torch.equal(actual < 0, expected < 0)
-    ordered = actual.sort(-1).values
-    assert ((ordered.diff(dim=-1) > 0) | (ordered[..., 1:] == -1)).all()
-    scores = torch.nn.functional.pad(scores, (1, 0))
-    chosen = [scores.gather(-1, x.long() + 1) for x in (actual, expected)]
-    torch.testing.assert_close(*chosen, rtol=1e-4, atol=1e-9)
 
 
 @pytest.mark.parametrize("rows", [1, 70])

@@ -22,7 +22,7 @@ Pair = tuple[Any, Any]
 
 ABSENT: Pair = (None, None)
 NO_BRANCH: Any = (None, None, None)
-_DIFFERENTIABLE = 8  # the inputs from q to v_cmp
+_DIFFERENTIABLE = 10  # the inputs from q to v_swa
 
 
 class _Inputs(NamedTuple):
@@ -36,6 +36,8 @@ class _Inputs(NamedTuple):
     g_swa: Tensor | None
     k_cmp: Tensor | None
     v_cmp: Tensor | None
+    k_swa: Tensor | None  # if the window has its own
+    v_swa: Tensor | None
     o_cmp: Tensor | None
     lse_cmp: Tensor | None
     correction_cmp: Tensor | None
@@ -47,7 +49,10 @@ class _Inputs(NamedTuple):
     cu_q: Tensor | None
     cu_k: Tensor | None
     cu_cmp: Tensor | None
+    cu_shortened: Tensor | None
     block: int
+    size: int
+    stride: int
     scale: float
     window: int
 
@@ -60,9 +65,10 @@ _selection_of = attrgetter(*_SELECTED.split())
 
 
 def compression_inputs(q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> Inputs:
+    stride, tokens, cu_k = blocks.for_attention()
     return Inputs(
-        q, k, v, cu_q=blocks.cu_q, cu_k=blocks.cu_k, cu_cmp=blocks.cu_cmp, right=0, scale=scale,
-        pool=blocks.size, tokens=blocks.tokens,
+        q, k, v, cu_q=blocks.cu_q, cu_k=cu_k, cu_cmp=blocks.cu_cmp, right=0, scale=scale,
+        pool=stride, tokens=tokens,
     )  # fmt: skip
 
 
@@ -72,16 +78,20 @@ def window_inputs(
     return Inputs(q, k, v, cu_q=blocks.cu_q, cu_k=blocks.cu_k, left=size - 1, right=0, scale=scale)
 
 
-def _new_outputs(x: _Inputs, keep_own: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+def _new_outputs(x: _Inputs, keep_own: bool, with_lse: bool) -> tuple[Any, ...]:
+    """The sum, selection's own o, its row max and row sum, and its lse."""
     q = x.q
     shape = (*q.shape[:3], x.v.shape[3])
     own = q.new_empty(shape) if keep_own else None
-    return q.new_empty(shape), own, q.new_empty((*shape[:3], 2), dtype=torch.float32)
+    lse = q.new_empty(shape[:3], dtype=torch.float32) if with_lse else None
+    return q.new_empty(shape), own, q.new_empty((*shape[:3], 2), dtype=torch.float32), lse
 
 
-def _run_forward(x: _Inputs, keep_own: bool) -> tuple[Tensor, Tensor | None, Tensor]:
-    out, own, lse = outputs = _new_outputs(x, keep_own)
-    C.nsa_select_fwd(_Selection._make(_selection_of(x)), out=out, o_slc=own, lse=lse)
+def _run_forward(x: _Inputs, keep_own: bool, with_lse: bool) -> tuple[Any, ...]:
+    out, own, statistics, lse = outputs = _new_outputs(x, keep_own, with_lse)
+    C.nsa_select_fwd(_Selection._make(_selection_of(x)), out=out, o_slc=own, lse=statistics)
+    if with_lse:
+        torch.log(statistics[..., 1], out=lse).add_(statistics[..., 0])
     return outputs
 
 
@@ -95,42 +105,56 @@ def _new_dout_and_delta(o: Tensor | None, gradients: Gradients) -> Pair:
     return o.new_empty(o.shape), o.new_empty(o.shape[:3], dtype=torch.float32)
 
 
+def _zero(*gradients: Tensor | None) -> None:
+    for gradient in gradients:
+        if gradient is not None:
+            gradient.zero_()
+
+
 def _run_backward(
-    x: Any, wanted: Sequence[bool], own: Tensor, lse: Tensor, dout: Tensor
+    x: Any,
+    wanted: Sequence[bool],
+    own: Tensor,
+    statistics: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
 ) -> Gradients:
-    dq, dk, dv, dg_slc, dg_cmp, dg_swa, dk_cmp, dv_cmp = gradients = _new_gradients(x, wanted)
+    gradients = _new_gradients(x, wanted)
+    dq, dk, dv, dg_slc, dg_cmp, dg_swa, dk_cmp, dv_cmp, dk_swa, dv_swa = gradients
+    _zero(dk_cmp, dv_cmp, dk_swa, dv_swa)
+    k_swa, v_swa = x.k_swa, x.v_swa
+    if k_swa is None:
+        k_swa, v_swa, dk_swa, dv_swa = x.k, x.v, dk, dv
     do_cmp, delta_cmp = _new_dout_and_delta(x.o_cmp, (dq, dk_cmp, dv_cmp))
-    do_swa, delta_swa = _new_dout_and_delta(x.o_swa, (dq, dk, dv))
+    do_swa, delta_swa = _new_dout_and_delta(x.o_swa, (dq, dk_swa, dv_swa))
     C.nsa_select_bwd(
-        _Selection._make(_selection_of(x)), o_slc=own, lse=lse, dout=dout,
+        _Selection._make(_selection_of(x)), o_slc=own, lse=statistics, dout=dout, dlse=dlse,
         deterministic=torch.are_deterministic_algorithms_enabled(),
         dq=dq, dk=dk, dv=dv, dg_slc=dg_slc, dg_cmp=dg_cmp, dg_swa=dg_swa,
         do_cmp=do_cmp, delta_cmp=delta_cmp, do_swa=do_swa, delta_swa=delta_swa,
     )  # fmt: skip
-    blocks = Blocks(x.cu_q, x.cu_k, x.cu_cmp, x.k.shape[1], x.block)
+    compression = (x.size, x.stride)
+    blocks = Blocks(x.cu_q, x.cu_k, x.cu_cmp, x.k.shape[1], x.block, compression, x.cu_shortened)
     if do_cmp is not None:
-        for gradient in (dk_cmp, dv_cmp):
-            if gradient is not None:
-                gradient.zero_()
         branch = compression_inputs(x.q, x.k_cmp, x.v_cmp, blocks, x.scale)
         outputs = (x.o_cmp, x.lse_cmp, x.correction_cmp)
         add_gradients(branch, outputs, do_cmp, delta_cmp, (dq, dk_cmp, dv_cmp))
     if do_swa is not None:
-        branch = window_inputs(x.q, x.k, x.v, blocks, x.scale, x.window)
+        branch = window_inputs(x.q, k_swa, v_swa, blocks, x.scale, x.window)
         outputs = (x.o_swa, x.lse_swa, x.correction_swa)
-        add_gradients(branch, outputs, do_swa, delta_swa, (dq, dk, dv))
+        add_gradients(branch, outputs, do_swa, delta_swa, (dq, dk_swa, dv_swa))
     return gradients
 
 
 _forward = Op(
-    "nsa_select({group}, bool keep_own) -> (Tensor, Tensor?, Tensor)",
+    "nsa_select({group}, bool keep_own, bool with_lse) -> (Tensor, Tensor?, Tensor, Tensor?)",
     run=_run_forward,
     fake=_new_outputs,
     group=_Inputs,
 )
 _backward = Op(
-    "nsa_select_backward({group}, bool[] wanted, Tensor own, Tensor lse, Tensor dout)"
-    f" -> ({', '.join(['Tensor?'] * _DIFFERENTIABLE)})",
+    "nsa_select_backward({group}, bool[] wanted, Tensor own, Tensor statistics, Tensor dout, "
+    f"Tensor? dlse) -> ({', '.join(['Tensor?'] * _DIFFERENTIABLE)})",
     run=_run_backward,
     fake=_new_gradients,
     group=_Inputs,
@@ -142,18 +166,22 @@ def _is_mixed(gates: tuple[Tensor | None, ...]) -> bool:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    out, own, lse = output
-    ctx.mark_non_differentiable(*(x for x in (own, lse) if x is not None))
-    ctx.save_for_backward(*inputs[:_TENSORS], own if _is_mixed(inputs[3:6]) else out, lse)
-    ctx.numbers = inputs[_TENSORS:-1]
+    out, own, statistics, _ = output
+    ctx.mark_non_differentiable(*(x for x in (own, statistics) if x is not None))
+    ctx.save_for_backward(*inputs[:_TENSORS], own if _is_mixed(inputs[3:6]) else out, statistics)
+    ctx.numbers = inputs[_TENSORS:-2]
 
 
-def _differentiate(ctx: Any, saved: tuple[Any, ...], dout: Tensor, *_: Any) -> Any:
-    *tensors, own, lse = saved
+def _differentiate(ctx: Any, saved: tuple[Any, ...], *incoming: Tensor | None) -> Any:
+    *tensors, own, statistics = saved
     inputs = (*tensors, *ctx.numbers)
     if own is None:  # the call was traced with inputs that needed no gradient
-        own = _forward(*inputs, True)[1]
-    return tuple(_backward(*inputs, ctx.needs_input_grad[:_DIFFERENTIABLE], own, lse, dout))
+        own = _forward(*inputs, True, False)[1]
+    dout, _, _, dlse = incoming
+    if dout is None:
+        dout = own.new_zeros(()).expand_as(own)
+    wanted = ctx.needs_input_grad[:_DIFFERENTIABLE]
+    return tuple(_backward(*inputs, wanted, own, statistics, dout, dlse))
 
 
 _forward.differentiate(_save, _differentiate)
@@ -173,17 +201,21 @@ def select_and_mix(
     compressed: Outputs = NO_BRANCH,
     windowed: Outputs = NO_BRANCH,
     window: int = 0,
+    window_kv: Pair = ABSENT,
+    return_lse: bool = False,
 ) -> Any:
     """`compressed` and `windowed` are those branches' results of `forward_only`."""
     check_tensor("block_indices", indices)
     g_cmp, g_slc, g_swa = gates
-    leaves = (q, k, v, g_slc, g_cmp, g_swa, *pooled)
+    leaves = (q, k, v, g_slc, g_cmp, g_swa, *pooled, *window_kv)
     keep_own = (
         _is_mixed(gates)
         and torch.is_grad_enabled()
         and any(x is not None and x.requires_grad for x in leaves)
     )
-    return _forward(
+    out, _, _, lse = _forward(
         *leaves, *compressed, *windowed, indices, counts, blocks.cu_q, blocks.cu_k,
-        blocks.cu_cmp, blocks.size, scale, window, keep_own,
-    )[0]  # fmt: skip
+        blocks.cu_cmp, blocks.cu_shortened, blocks.size, *blocks.entry, scale, window,
+        keep_own, return_lse,
+    )  # fmt: skip
+    return (out, lse) if return_lse else out

@@ -16,16 +16,17 @@ from thinops._checks import (
     scale_or_default,
 )
 from thinops._dispatch import autocast, autocast_dtype
-from thinops.nsa._compress import Blocks, choose_blocks
+from thinops.nsa._compress import Blocks, Compression, blocks_of, checked_compression, choose_blocks
 from thinops.nsa._mix import (
     ABSENT,
     NO_BRANCH,
     Gates,
+    Pair,
     compression_inputs,
     select_and_mix,
     window_inputs,
 )
-from thinops.nsa._pool import pool_at, pooled_offsets, pooled_rows
+from thinops.nsa._pool import pool_at, pooled_rows
 from thinops.ops.attention import forward_only
 
 
@@ -41,6 +42,7 @@ def sum_branches(
     scale: float,
     indices: Any = None,
     counts: Tensor | None = None,
+    window_kv: Pair = ABSENT,
 ) -> Any:
     """`pooled` holds the compression branch's keys and values, if it has a gate."""
     g_cmp, g_slc, g_swa = gates
@@ -50,11 +52,12 @@ def sum_branches(
         if indices is None:
             indices = choose_blocks(q, pooled[0], compressed[1], blocks, scale, slots)
     if window > 0:
-        windowed = forward_only(window_inputs(q, k, v, blocks, scale, window))
+        near = (k, v) if window_kv[0] is None else window_kv
+        windowed = forward_only(window_inputs(q, *near, blocks, scale, window))
     return select_and_mix(
         q, k, v, indices, counts, blocks, scale, compressed=compressed, windowed=windowed,
         gates=(g_cmp, g_slc, g_swa if window > 0 else None), window=window,
-        pooled=ABSENT if g_cmp is None else pooled,
+        pooled=ABSENT if g_cmp is None else pooled, window_kv=window_kv,
     )  # fmt: skip
 
 
@@ -72,9 +75,7 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
-def _check_branches(
-    q: Tensor, gates: Gates, has_indices: bool, has_pooled: bool, window_size: int
-) -> None:
+def _check_branches(q: Tensor, gates: Gates, has_indices: bool, window_size: int) -> None:
     for name, gate in zip(("g_cmp", "g_slc", "g_swa"), gates, strict=True):
         if gate is not None:
             check_tensor(name, gate)
@@ -86,29 +87,54 @@ def _check_branches(
     check_count("window_size", window_size)
     if gates[0] is None and not has_indices:
         raise ValueError("parallel_nsa needs block_indices, or g_cmp so that top-k can choose them")
-    if gates[0] is None and has_pooled:
-        raise ValueError("pooled is for the compression branch, which needs g_cmp")
     if gates[2] is None and window_size > 0:
         raise ValueError(f"window_size={window_size} needs g_swa")
 
 
+def _checked_pair(name: str, pair: Any, k: Tensor) -> tuple[Tensor, Tensor]:
+    """A branch's own keys and values, cast as k was."""
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"{name} must be a pair of tensors (keys, values)")
+    keys, values = (autocast(x, autocast_dtype(k)) for x in pair)
+    for i, x in enumerate((keys, values)):
+        check_tensor(f"{name}[{i}]", x, "B", "rows", "H", "D")
+        if x.dtype != k.dtype:
+            raise TypeError(f"{name}[{i}] must have the dtype of q ({k.dtype}), got {x.dtype}")
+    return keys, values
+
+
+def _checked_window_kv(window_kv: Any, k: Tensor, v: Tensor, window_size: int) -> Pair:
+    if window_size == 0:
+        raise ValueError("window_kv is for the window, which needs a window_size above 0")
+    keys, values = _checked_pair("window_kv", window_kv, k)
+    if keys.shape != k.shape or values.shape != v.shape:
+        raise ValueError(
+            f"window_kv must have the shapes of k and v, {tuple(k.shape)} and {tuple(v.shape)}, "
+            f"got {tuple(keys.shape)} and {tuple(values.shape)}"
+        )
+    return keys, values
+
+
+def _means(x: Tensor, blocks: Blocks) -> Any:
+    size, stride = blocks.compression or (blocks.size, 0)
+    if torch.compiler.is_exporting() and blocks.cu_k is None:  # see `spare` in parallel_nsa
+        x = F.pad(x, (0, 0, 0, 0, 0, 2 * size))
+    return blocks.trimmed(pool_at(x, size, blocks.cu_k, blocks.cu_cmp, stride))
+
+
 def _checked_pooled(pooled: Any, k: Tensor, v: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor]:
     """Only the number of rows can show another block size, or a pooling that ignored offsets."""
-    if not isinstance(pooled, tuple | list) or len(pooled) != 2:
-        raise TypeError("pooled must be a pair of tensors (keys, values)")
-    most = pooled_rows(blocks.tokens, blocks.size, blocks.cu_k)
-    least = blocks.tokens // blocks.size if blocks.cu_q is None else most
-    keys, values = (autocast(x, autocast_dtype(k)) for x in pooled)
+    size, stride = blocks.compression or (blocks.size, 0)
+    most = pooled_rows(blocks.tokens, size, blocks.cu_k, stride)
+    least = blocks.tokens // size if blocks.cu_q is None and stride == 0 else most
+    keys, values = _checked_pair("pooled", pooled, k)
     for name, x, model in (("pooled[0]", keys, k), ("pooled[1]", values, v)):
-        check_tensor(name, x, "B", "blocks", "H", "D")
-        if x.dtype != model.dtype:
-            raise TypeError(f"{name} must have the dtype of q ({model.dtype}), got {x.dtype}")
         rows = keys.shape[1] if least <= keys.shape[1] <= most else most
         needed = (model.shape[0], rows, *model.shape[2:])
         if x.shape != needed:
             raise ValueError(
-                f"{name} must have shape {needed}, as nsa.pool gives for this block_size and "
-                f"cu_seqlens, got {tuple(x.shape)}"
+                f"{name} must have shape {needed}, as nsa.pool gives for this block_size, "
+                f"compression and cu_seqlens, got {tuple(x.shape)}"
             )
     return keys, values
 
@@ -129,6 +155,8 @@ def parallel_nsa(
     cu_seqlens: Offsets | None = None,
     pooled: tuple[Tensor, Tensor] | None = None,
     max_block_count: int | None = None,
+    compression: Compression | None = None,
+    window_kv: tuple[Tensor, Tensor] | None = None,
 ) -> Any:
     """Native Sparse Attention: g_cmp * compression + g_slc * selection + g_swa * window.
 
@@ -147,6 +175,9 @@ def parallel_nsa(
         pooled: the compression branch's (keys, values), in place of `nsa.pool` of k and v.
         max_block_count: the most blocks that top-k chooses. With a tensor block_counts and
             without this bound it ranks every block, which is slower.
+        compression: (size, stride). Pooled row i stands for the `size` tokens from i * stride on.
+            The stride divides the size and block_size. By default the rows are the blocks.
+        window_kv: the window's own (keys, values), in the shapes of k and v.
 
     Returns:
         [B, TQ, HQ, V], in the widest dtype among q and the gates.
@@ -154,7 +185,11 @@ def parallel_nsa(
     check_heads(q, k, v)
     check_block("block_size", block_size)
     gates = (g_cmp, g_slc, g_swa)
-    _check_branches(q, gates, block_indices is not None, pooled is not None, window_size)
+    _check_branches(q, gates, block_indices is not None, window_size)
+    compression = checked_compression(compression, block_size)
+    if g_cmp is None and (pooled is not None or compression is not None):
+        name = "compression" if pooled is None else "pooled"
+        raise ValueError(f"{name} is for the compression branch, which needs g_cmp")
     counts = block_counts if isinstance(block_counts, Tensor) else None
     # torch.export rules out the lengths at which a size could be 1, so there it gets two spares.
     spare = 2 * block_size if torch.compiler.is_exporting() else 0
@@ -170,20 +205,20 @@ def parallel_nsa(
         gates = (autocast(g_cmp, dtype), autocast(g_slc, dtype), autocast(g_swa, dtype))
 
     cu_q, cu_k = offset_pair(cu_seqlens)
-    if g_cmp is not None:
+    if g_cmp is not None or window_kv is not None:
         _check_operands(q, k, v)
-    cu_cmp = None if g_cmp is None else pooled_offsets(cu_k, k.shape[1], block_size)
-    blocks = Blocks(cu_q, cu_k, cu_cmp, k.shape[1], block_size)
-    if pooled is not None:
-        pooled = _checked_pooled(pooled, k, v, blocks)
-    elif g_cmp is not None:
-        keys, values = (
-            F.pad(x, (0, 0, 0, 0, 0, spare)) if spare and cu_k is None else x for x in (k, v)
-        )
-        pooled = pool_at(keys, block_size, cu_k, cu_cmp), pool_at(values, block_size, cu_k, cu_cmp)
+    near = ABSENT if window_kv is None else _checked_window_kv(window_kv, k, v, window_size)
+    if g_cmp is None:
+        blocks = Blocks(cu_q, cu_k, None, k.shape[1], block_size)
+    else:
+        blocks = blocks_of(cu_q, cu_k, k.shape[1], block_size, compression)
+        if pooled is None:
+            pooled = _means(k, blocks), _means(v, blocks)
+        else:
+            pooled = _checked_pooled(pooled, k, v, blocks)
     scale = scale_or_default(scale, q)
     o = sum_branches(
-        q, k, v, gates, pooled, blocks, slots, window_size, scale, block_indices, counts
+        q, k, v, gates, pooled, blocks, slots, window_size, scale, block_indices, counts, near
     )
     for gate in gates[: 3 if window_size > 0 else 2]:
         if gate is not None and gate.dtype != o.dtype:

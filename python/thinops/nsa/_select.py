@@ -27,6 +27,7 @@ def select(
     block_size: int = 64,
     scale: float | None = None,
     cu_seqlens: Offsets | None = None,
+    return_lse: bool = False,
 ) -> Any:
     """Causal attention to the listed blocks of keys, under one softmax.
 
@@ -39,9 +40,10 @@ def select(
         block_size: 16, 32, 64 or 128.
         scale: defaults to K ** -0.5.
         cu_seqlens: the [N + 1] offsets of packed sequences, or a (query, key) pair. Needs B = 1.
+        return_lse: also returns the float32 [B, TQ, HQ] log-sum-exp, which is differentiable.
 
     Returns:
-        [B, TQ, HQ, V]. A row with no usable slot is 0.
+        o, [B, TQ, HQ, V], or (o, lse). A row with no usable slot has o = 0 and lse = -inf.
     """
     check_heads(q, k, v)
     check_block("block_size", block_size)
@@ -51,4 +53,7 @@ def select(
     q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
     cu_q, cu_k = offset_pair(cu_seqlens)
     blocks = Blocks(cu_q, cu_k, None, k.shape[1], block_size)
-    return select_and_mix(q, k, v, block_indices, block_counts, blocks, scale_or_default(scale, q))
+    scale = scale_or_default(scale, q)
+    return select_and_mix(
+        q, k, v, block_indices, block_counts, blocks, scale, return_lse=bool(return_lse)
+    )
