@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import thinops
@@ -43,7 +44,7 @@ _SIZES = {
     "expert_ffn_hidden_size dense_intermediate_size moe_shared_expert_intermediate_size dff d_ff "
     "kv_lora_rank q_lora_rank o_lora_rank prefix_dense_intermediate_size",
     64: "hidden_size n_embd d_model embed_dim emb_dim hidden_size_global adapter_in_dim "
-    "adapter_out_dim embedding_size word_embed_proj_dim lru_width",
+    "adapter_out_dim adapter_input_size embedding_size word_embed_proj_dim lru_width",
     VOCABULARY: "vocab_size vocab_size_per_layer_input mamba_d_ssm",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
@@ -61,13 +62,13 @@ _HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_att
 _ROTARY = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
 _PERIODS = {"attn_layer_period": 2, "attn_layer_offset": 1}
 EXTRA: dict[str, dict[str, Any]] = {  # where the defaults build nothing, or no attention layer
-    "bailing_hybrid": {"head_dim": 16, "linear_head_dim": 16},
     "cohere_compass_text": {
         "rope_parameters": dict.fromkeys(("full_attention", "sliding_attention"), _ROTARY)
     },
+    "bailing_hybrid": {"n_group": 1},
     "bamba": {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 50},
-    "dots3_note_text": {"per_layer_config": None},
+    "dots3_note_text": {"per_layer_config": {}, "head_dim": 16},
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32},
@@ -83,6 +84,14 @@ EXTRA: dict[str, dict[str, Any]] = {  # where the defaults build nothing, or no 
     "jamba": _PERIODS,
     "lfm2": _HYBRID | {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": _HYBRID | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "qwen4_exp_text": _HYBRID
+    | {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
+    },
     "recurrent_gemma": {"num_hidden_layers": 3},
     "xmod": {"default_language": "en_XX"},
     "zamba": _PERIODS | {"num_hidden_layers": 7, "layers_block_type": None, "n_mamba_heads": 2},
@@ -111,7 +120,7 @@ def shrunk(config: Any, skipped: tuple[str, ...]) -> dict[str, Any]:
         small[name] = [small.get(name, x[i]) for i in kept]
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:
-            small[name] = type(part)(**shrunk(part, skipped))
+            small[name] = type(part)(**shrunk(part, skipped) | EXTRA.get(part.model_type, {}))
     return {name: x for name, x in small.items() if not any(s in name for s in skipped)}
 
 
@@ -166,8 +175,20 @@ def packed(model: Any, tokens: Tensor) -> Any:
     start = 0 if model.config._attn_implementation == "thinops" else 7
     if "position_ids" not in inspect.signature(model.forward).parameters:
         return ()
-    logits = model.eval()(input_ids=tokens[:, start:], position_ids=positions[:, start:]).logits
+    inputs: Any = {"input_ids": tokens[:, start:], "position_ids": positions[:, start:]}
+    inputs |= {"attention_mask": torch.ones_like(tokens[:, start:]), "use_cache": False}
+    logits = model.eval()(**inputs).logits
     return (logits[:, 7 - start :],)
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.add(op.name())
+        return op(*args, **(kwargs or {}))
 
 
 def agree(ours: Any, theirs: Any) -> bool:
@@ -191,12 +212,16 @@ def judge(kind: str) -> tuple[str, list[str]]:
         plain = create(config, "eager")
         patched = thinops.compat.patch_transformers(create(config, "eager"))
         loaded = create(config, "thinops")
-        has_logits = patched.train()(input_ids=tokens, labels=tokens, use_cache=False).logits
+        with Calls() as calls:
+            patched.train()(input_ids=tokens, labels=tokens, use_cache=False)
     except NotImplementedError as error:
         return "refused", [str(error)]
     except Exception as error:
         return "wrong", [repr(error)[:150]]
-    verdict, remarks = "accepted", [] if has_logits is None else ["forms the logits"]
+    if "thinops::attention" not in calls.names:
+        return "not built", ["no layer ran our attention"]
+    verdict = "accepted"
+    remarks = [] if "thinops::linear_cross_entropy" in calls.names else ["forms the logits"]
     for check, ours in (
         (train, patched),
         (padded, patched),
@@ -210,7 +235,13 @@ def judge(kind: str) -> tuple[str, list[str]]:
             remarks.append(f"{check.__name__} fails unpatched")
             continue
         try:
-            if not agree(check(ours, tokens), expected):
+            results = check(ours, tokens)
+            if agree(results, expected):
+                continue
+            # A row that sees no key is 0 for SDPA and for us, and a mean for eager attention.
+            if check is padded and agree(results, check(create(config, "sdpa"), tokens)):
+                remarks.append("with padding, agrees with SDPA and not with eager attention")
+            else:
                 verdict = "wrong"
                 remarks.append(f"{check.__name__} differs")
         except NotImplementedError:
@@ -233,7 +264,7 @@ def main() -> None:
         if verdict in ("refused", "not built") and not uses_the_interface(kind):
             verdict, remarks = "without the attention interface", []
         print(f"{kind:28} {verdict:10} {'; '.join(remarks)}", flush=True)
-        for group in (verdict, *(remarks if verdict == "accepted" else ())):
+        for group in (verdict, *(dict.fromkeys(remarks) if verdict == "accepted" else ())):
             groups[group].append(kind)
     print(f"\ntransformers {transformers.__version__}, {len(kinds)} architectures")
     for group, names in groups.items():

@@ -50,10 +50,10 @@ each_cache = pytest.mark.parametrize("how", ["dynamic", "static", "reset"])
 @each_cache
 @pytest.mark.parametrize("padding", [0, 2])
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "llama4_text"])
-def test_restarts_into_an_empty_cache(device, kind, how, padding):
-    patched, plain = pair(kind, device)
-    tokens, lengths = random_tokens(device, 1), [1, 7, 11]
-    inputs = {"input_ids": tokens, "position_ids": counting(*lengths).to(device)}
+def test_restarts_into_an_empty_cache(place, kind, how, padding):
+    patched, plain = pair(kind, place)
+    tokens, lengths = random_tokens(place, 1), [1, 7, 11]
+    inputs = {"input_ids": tokens, "position_ids": counting(*lengths).to(place)}
     inputs["attention_mask"] = torch.ones_like(tokens)
     inputs = {name: F.pad(x, (padding, 0)) for name, x in inputs.items()}
     logits = patched(**inputs, past_key_values=new_cache(patched, how)).logits

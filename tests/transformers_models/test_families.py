@@ -40,9 +40,9 @@ def test_the_sweep_notices_a_wrong_attention(monkeypatch):
 
 
 @pytest.mark.parametrize("padding", [0, 3])
-def test_chunks_need_no_square_mask(device, padding):
-    patched, plain = pair("llama4_text", device)
-    tokens = random_tokens(device)
+def test_chunks_need_no_square_mask(place, padding):
+    patched, plain = pair("llama4_text", place)
+    tokens = random_tokens(place)
     mask = torch.ones_like(tokens)
     mask[0, :padding] = 0
     with Operations() as seen:
@@ -56,8 +56,8 @@ def both(auto, config):
     return patch_transformers(copy.deepcopy(plain)), plain
 
 
-def padded_batch(device):
-    tokens = random_tokens(device)
+def padded_batch(place):
+    tokens = random_tokens(place)
     mask = torch.ones_like(tokens)
     mask[1, 14:] = 0
     return {"input_ids": tokens * mask, "attention_mask": mask}
@@ -73,10 +73,10 @@ def padded_batch(device):
         ("llama", {"is_causal": False}),
     ],
 )
-def test_encoders_and_reward_models(device, kind, options):
+def test_encoders_and_reward_models(place, kind, options):
     config = transformers.AutoConfig.for_model(kind, **SIZES, num_labels=1, **options)
-    models = [m.to(device) for m in both(transformers.AutoModelForSequenceClassification, config)]
-    inputs = padded_batch(device) | {"labels": torch.tensor([0.5, -1.0], device=device)}
+    models = [m.to(place) for m in both(transformers.AutoModelForSequenceClassification, config)]
+    inputs = padded_batch(place) | {"labels": torch.tensor([0.5, -1.0], device=place)}
     with Operations() as seen:
         models[0](**inputs)
     assert seen.names.count("thinops::attention") == 2 and (19, 19) not in seen.shapes
@@ -157,15 +157,15 @@ def test_keywords_for_others_are_ignored():
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
-def test_continuous_batching(device, kind):
-    patched, plain = (model.eval() for model in pair(kind, device))
+def test_continuous_batching(place, kind):
+    patched, plain = (model.eval() for model in pair(kind, place))
     prompts = [random_tokens("cpu", 1, length)[0].tolist() for length in (3, 21, 9)]
     options = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
     limits = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16)
     results = patched.generate_batch(prompts, options, limits, progress_bar=False)
     assert patched.config._attn_implementation == "thinops" and len(results) == 3
     for result in results.values():
-        prompt = torch.tensor([result.prompt_ids], device=device)
+        prompt = torch.tensor([result.prompt_ids], device=place)
         expected = plain.generate(prompt, max_new_tokens=6, do_sample=False)[0, -6:]
         assert result.generated_tokens == expected.tolist()
 

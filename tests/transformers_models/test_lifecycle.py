@@ -89,6 +89,18 @@ def test_offloading(tmp_path, offloaded, patch_first):
     assert_same(logits, alone(plain, tokens, [9, 10]))
 
 
+@pytest.mark.gpu
+def test_layers_on_two_devices():
+    accelerate = pytest.importorskip("accelerate")
+    patched, plain = pair("gemma2", "cuda")
+    patched.model.layers[1] = accelerate.hooks.add_hook_to_module(
+        patched.model.layers[1].cpu(), accelerate.hooks.AlignDevicesHook("cpu", io_same_device=True)
+    )
+    tokens = random_tokens("cuda", 1)
+    logits = patched(tokens, position_ids=counting(9, 10).cuda(), use_cache=False).logits
+    assert_same(logits, alone(plain, tokens, [9, 10]))
+
+
 def unwrap_to_the_innermost(model, accelerator):
     """As accelerate 1.12 does, whatever the forward was before."""
     model.forward = MethodType(inspect.unwrap(model.forward), model)

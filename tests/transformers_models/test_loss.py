@@ -1,7 +1,9 @@
 """The logits are not formed, whatever wraps the head or asks for the loss."""
 
 import copy
+import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -112,6 +114,23 @@ def test_trainers_label_smoothing(tmp_path, kind, bf16):
         assert results[0][0] == pytest.approx(results[1][0], rel=1e-2)
     else:
         assert_same(*results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_ligers_norms_and_mlp(patch_first):
+    liger = pytest.importorskip("liger_kernel.transformers")
+    model, tokens = build("llama", "cuda"), random_tokens("cuda")
+    expected = step(model, tokens)
+    if patch_first:
+        patch_transformers(model)
+    source = sys.modules[type(model).__module__]
+    with mock.patch.dict(vars(source)):  # Liger also replaces the module's classes
+        liger.apply_liger_kernel_to_llama(model=model, rope=False, fused_linear_cross_entropy=False)
+    if not patch_first:
+        patch_transformers(model)
+    assert model(tokens, labels=tokens).logits is None
+    assert_same(step(model, tokens), expected)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.masking_utils import sdpa_mask
 
 from thinops.compat._transformers import _documents
-from thinops.compat._transformers._call import PACKING, thread
+from thinops.compat._transformers._call import thread
 from thinops.compat._transformers._deferred import Deferred
 from thinops.compat._transformers._errors import refuse
 from thinops.compat._transformers._recurrence import check_reset, other_layers
@@ -117,7 +117,8 @@ class Mask(Deferred):
         return mask
 
     def _settle(self, packing: dict[str, Any]) -> None:
-        positions, cu_q, cu_k = (packing.get(name) for name in PACKING[:3])
+        positions: Any = packing.get("position_ids")
+        cu_q, cu_k = packing.get("cu_seq_lens_q"), packing.get("cu_seq_lens_k")
         batch, _, rows, columns = self.shape
         waits = can_wait(self.device)
         if waits and isinstance(self.end, Tensor):
@@ -127,7 +128,7 @@ class Mask(Deferred):
         starts = None
         if (cu_q is None) != (cu_k is None):
             raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together")
-        if cu_q is not None and self.is_text and (self.causal or fresh):
+        if cu_q is not None and cu_k is not None and self.is_text and (self.causal or fresh):
             if self.keys is not None:
                 refuse("cu_seq_lens_q together with padding")
             if not fresh and (self.allowed is not None or isinstance(cached, Tensor)):
@@ -149,7 +150,7 @@ class Mask(Deferred):
 
     def _cut(self, starts: Tensor | None, fresh: bool, waits: bool) -> None:
         """Adds the documents that the call asks for to the cuts that transformers made."""
-        if starts is not None and self.chunk and self.allowed is None:
+        if starts is not None and self.chunk and self.starts is not None:
             keys = None if self.keys is None else self.keys[:, : self.shape[2]]
             own = _documents.chunk_starts(starts, keys, self.chunk)
             self.starts, self.offsets = own.where(starts.any(1, keepdim=True), self.starts), None

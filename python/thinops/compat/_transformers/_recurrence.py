@@ -66,6 +66,8 @@ def other_layers(config: Any) -> tuple[str, str] | None:
     source = type(config).__module__
     if others := sorted({kind for kind in kinds if kind not in _ATTENTION + _TOKENWISE}):
         return f"layers of type {', '.join(others)}", source
+    if source.endswith("configuration_blt"):
+        return "patches of bytes", source
     return ("recurrent layers", source) if _is_stateful(source) else None
 
 
