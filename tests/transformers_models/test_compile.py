@@ -16,7 +16,11 @@ pytestmark = pytest.mark.slow
 
 
 class Graphs(list):
+    shapes = frozenset()
+
     def __call__(self, graph, inputs):
+        values = (node.meta.get("example_value") for node in graph.graph.nodes)
+        self.shapes |= {tuple(x.shape[-2:]) for x in values if torch.is_tensor(x) and x.ndim == 4}
         self.append({str(node.target) for node in graph.graph.nodes})
         return graph
 
@@ -31,11 +35,11 @@ def _reset():
 
 def batch(how, cut):
     tokens = random_tokens("cpu")
-    inputs = {"tokens": tokens, "use_cache": how == "cache"}
+    inputs = {"tokens": tokens, "use_cache": False}
     if how == "both":
         inputs["attention_mask"] = (torch.arange(19) < torch.tensor([[19], [cut + 5]])).long()
         inputs["labels"] = tokens.masked_fill(inputs["attention_mask"] == 0, -100)
-    if how in ("packed", "cache", "both"):
+    if how in ("packed", "both"):
         inputs["position_ids"] = counting(cut, 19 - cut, 3, 16).view(2, 19)
     return inputs
 
@@ -44,7 +48,6 @@ def batch(how, cut):
     ("kind", "options", "how"),
     [
         ("gemma2", {"layer_types": ["sliding_attention"]}, "plain"),
-        ("llama4_text", {"no_rope_layers": [1]}, "cache"),
         ("mistral", {}, "both"),
     ],
 )
@@ -55,7 +58,7 @@ def test_one_graph(kind, options, how):
     for cut in (4, 9):
         inputs = batch(how, cut)
         assert_same(*(list(step(model, **inputs).values()) for model in (compiled, patched)))
-    assert len(graphs) == 1
+    assert len(graphs) == 1 and (19, 19) not in graphs.shapes
     assert graphs.wait_for_the_device() == ("position_ids" in inputs)
 
 

@@ -16,7 +16,7 @@ from transformers import (
 
 from thinops.compat._transformers._call import NAME, PACKING, packing_in
 from thinops.compat._transformers._errors import refuse
-from thinops.compat._transformers._masks import Mask, can_wait, describe_mask
+from thinops.compat._transformers._masks import Mask, describe_mask
 from thinops.compat._transformers._paged import is_paged, read_pages
 from thinops.ops.attention import attention
 
@@ -48,8 +48,8 @@ def _both(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, **options: Any) -> Tensor:
     """`sinks` is [heads], or [B, TQ, heads] where each token has its own."""
-    if sinks is None:
-        return attention(q, k, v, **options)
+    if sinks is None or sinks.ndim == 1:
+        return attention(q, k, v, sinks=sinks, **options)
     o, lse = attention(q, k, v, return_lse=True, **options)
     return (o * (lse - sinks).sigmoid()[..., None]).to(o.dtype)
 
@@ -60,13 +60,8 @@ def _attend_packed(mask: Mask, q: Tensor, k: Tensor, v: Tensor, **options: Any) 
     if options["sinks"] is not None and options["sinks"].ndim > 1:
         rows.append(options.pop("sinks").flatten(0, 1)[None])
     offsets = mask.offsets[0].to(q.device), mask.offsets[1].to(q.device)
-    if mask.keys is None:
-        return _attention(*rows, cu_seqlens=offsets, **options)[0].unflatten(0, q.shape[:2])
-    keys = mask.keys[:, : k.shape[1]].flatten()
-    order = keys.argsort(descending=True, stable=True)  # the padding goes past the last offset
-    counts = torch.nn.functional.pad(keys.cumsum(0), (1, 0))
-    o = _attention(*(x[:, order] for x in rows), cu_seqlens=counts[offsets[0]], **options)[0]
-    return torch.empty_like(o).index_copy(0, order, o).unflatten(0, q.shape[:2])
+    keys = None if mask.keys is None else mask.keys[:, : k.shape[1]].reshape(1, 1, 1, -1)
+    return _attention(*rows, mask=keys, cu_seqlens=offsets, **options)[0].unflatten(0, q.shape[:2])
 
 
 def _attend_described(
@@ -74,15 +69,14 @@ def _attend_described(
 ) -> Tensor:
     if k.shape[1] != mask.shape[3] and (mask.causal or mask.window or mask.offsets):
         refuse(f"{k.shape[1]} keys under a mask that was made for {mask.shape[3]}")
-    whole = mask.allowed is not None or isinstance(mask.end, Tensor)
-    if mask.starts is not None:
-        uncertain = mask.keys is not None and not can_wait(q.device)
-        whole = whole or uncertain or mask.offsets is None or bias is not None
-    if whole:
+    odd_documents = mask.starts is not None and (mask.offsets is None or bias is not None)
+    if mask.allowed is not None or odd_documents:
         return _attention(q, k, v, mask=_both(mask.visible(), bias), **options)
     keys = None if mask.keys is None else mask.keys[:, None, None]
     keys = _both(keys, bias)
-    if mask.end is not None:
+    if isinstance(mask.end, Tensor):
+        options["key_lengths"] = mask.end.reshape(1).repeat(len(q))
+    elif mask.end is not None:
         k, v = k[:, : mask.end], v[:, : mask.end]
         keys = None if keys is None else keys[..., : mask.end]
     options = {"causal": mask.causal, "window": mask.window, **options}
