@@ -10,6 +10,7 @@ import inspect
 import sys
 import warnings
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -196,8 +197,10 @@ def agree(ours: Any, theirs: Any) -> bool:
 
 
 def uses_the_interface(kind: str) -> bool:
-    model = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind])
-    return "ALL_ATTENTION_FUNCTIONS" in vars(sys.modules[model.__module__])
+    """Itself, or through the AutoModel that it is built on."""
+    folder = Path(inspect.getfile(transformers.CONFIG_MAPPING[kind])).parent
+    source = "".join(file.read_text() for file in folder.glob("modeling_*.py"))
+    return "ALL_ATTENTION_FUNCTIONS" in source or "AutoModel.from_config" in source
 
 
 def judge(kind: str) -> tuple[str, list[str]]:
@@ -238,9 +241,9 @@ def judge(kind: str) -> tuple[str, list[str]]:
             results = check(ours, tokens)
             if agree(results, expected):
                 continue
-            # A row that sees no key is 0 for SDPA and for us, and a mean for eager attention.
-            if check is padded and agree(results, check(create(config, "sdpa"), tokens)):
-                remarks.append("with padding, agrees with SDPA and not with eager attention")
+            # They differ on rows that see no key, and where a model leaves causality to SDPA.
+            if agree(results, check(create(config, "sdpa"), tokens)):
+                remarks.append("agrees with SDPA, where that differs from eager attention")
             else:
                 verdict = "wrong"
                 remarks.append(f"{check.__name__} differs")

@@ -1,6 +1,7 @@
 """Where position_ids start a new document, with every kind of mask and cache."""
 
 import importlib
+import sys
 
 import pytest
 import torch
@@ -89,6 +90,14 @@ def test_documents_in_models_that_chunk_edit_their_mask_or_learn_positions(kind,
     positions = counting(*lengths).view(2, -1)
     logits = patched(tokens, position_ids=positions, use_cache=use_cache).logits
     assert_same(logits, alone(plain, tokens, lengths))
+
+
+def test_a_model_that_makes_no_mask(monkeypatch):
+    patched, plain = pair("llama")
+    tokens = random_tokens("cpu", 1)
+    expected = alone(plain, tokens, [9, 10])
+    monkeypatch.setattr(sys.modules[type(plain).__module__], "create_causal_mask", lambda **_: None)
+    assert_same(patched(tokens, position_ids=counting(9, 10)).logits, expected)
 
 
 def test_a_forward_that_makes_the_positions_itself():

@@ -121,6 +121,8 @@ def attend(
         k, v, paging = read_pages(module, k, v, extras)
         return _attention(q, k, v, **paging, **options).contiguous(), None
     packing = packing_in(extras)
+    if mask is None and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
+        mask = Mask((len(q), 1, q.shape[1], k.shape[1]), q.dtype, q.device)
     if isinstance(mask, Mask):
         mask = mask.with_documents(packing)
         if extras.get("block_indices") is not None:
@@ -128,13 +130,9 @@ def attend(
         if indices is None:
             return _attend_described(mask, q, k, v, position_bias, **options).contiguous(), None
         mask = _only(indices, mask)
-    elif mask is None:
-        options["causal"] = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        if options["causal"] and "cu_seq_lens_q" in packing:
-            refuse("cu_seq_lens_q in a model that bypasses transformers' mask interface")
-    elif mask.ndim == 2:
+    elif mask is not None and mask.ndim == 2:
         refuse("a model that bypasses transformers' mask interface")
-    elif "cu_seq_lens_q" in packing or "cu_seq_lens_k" in packing:
+    elif mask is not None and ("cu_seq_lens_q" in packing or "cu_seq_lens_k" in packing):
         refuse("cu_seq_lens_q together with a 4-D mask")
     return _attention(q, k, v, mask=_both(mask, position_bias), **options).contiguous(), None
 
@@ -166,7 +164,7 @@ def patch(model: Any) -> None:
         for name, config in _configs(module).items():
             vars(module)[name] = copy.deepcopy(config, copies)
     for config in (model.config, *_replaceable(model)):
-        config._attn_implementation = {"": NAME}  # leaves its sub-configs as they are
+        config._attn_implementation_internal = NAME  # the property would set its sub-configs too
 
 
 AttentionInterface.register(NAME, attend)

@@ -249,4 +249,6 @@ def describe_mask(**request: Any) -> Any:
         call.described = call.described or mask.causal
     if packing is not None and (positions is None or _documents.fits(positions, shape[0], rows)):
         mask._settle(packing)
+    if mask.others and "compressed" in mask.others[0]:
+        return mask.form()  # these layers add columns to their mask, but only to a tensor
     return mask
