@@ -20,6 +20,14 @@ class Config:
     block_size: int = 16
     block_counts: int = 4
     window: int = 16
+    attention: str = "fla"  # or "paper"
+
+    def attention_options(self) -> dict:
+        """The paper compresses half a block at a time, at a stride of a quarter."""
+        if self.attention == "fla":
+            return {}
+        compression = (self.block_size // 2, self.block_size // 4)
+        return {"compression": compression, "learned_compressor": True, "separate_kv": True}
 
 
 @dataclass
@@ -46,6 +54,7 @@ class Block(nn.Module):
             block_size=config.block_size,
             block_counts=config.block_counts,
             window_size=config.window,
+            **config.attention_options(),
         )
         self.mlp = nn.Sequential(
             nn.Linear(width, 4 * width, bias=False),

@@ -56,6 +56,10 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--batch must be a multiple of the {RANKS} processes")
     if options.kernels == "fla" and options.device != "cuda":
         parser.error("fla's kernels need a GPU")
+    if options.attention not in ("fla", "paper"):
+        parser.error("--attention must be fla or paper")
+    if options.kernels == "fla" and options.attention == "paper":
+        parser.error("fla's kernels cannot build the paper's attention")
     return options
 
 

@@ -48,14 +48,19 @@ def use_references(monkeypatch):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(("mixed", "tolerance"), [(False, 1e-4), (True, 1e-2)])
-def test_loss_follows_the_references(device, text, capsys, monkeypatch, mixed, tolerance):
+@pytest.mark.parametrize(
+    ("attention", "mixed", "tolerance"),
+    [("fla", False, 1e-4), ("fla", True, 1e-2), ("paper", False, 1e-4)],
+)
+def test_loss_follows_the_references(
+    device, text, capsys, monkeypatch, attention, mixed, tolerance
+):
     """The references run in fp32 both times."""
 
     def run(autocast):
         precision = torch.autocast(device.type, torch.bfloat16, enabled=autocast)
         monkeypatch.setattr(train, "mixed_precision", lambda _: precision)
-        return trained_losses(capsys, text, "--device", device.type)
+        return trained_losses(capsys, text, "--device", device.type, "--attention", attention)
 
     ours = run(mixed)
     use_references(monkeypatch)

@@ -45,7 +45,7 @@ class Blocks(NamedTuple):
     def entry(self) -> Compression:
         return self.compression or (self.size, self.size)
 
-    def for_attention(self) -> tuple[int, int, Any]:
+    def for_attention(self) -> tuple[int, Any, Any]:
         """Its pool, tokens and cu_k."""
         size, stride = self.entry
         if size == stride:

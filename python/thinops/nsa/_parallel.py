@@ -52,8 +52,8 @@ def sum_branches(
         if indices is None:
             indices = choose_blocks(q, pooled[0], compressed[1], blocks, scale, slots)
     if window > 0:
-        near = (k, v) if window_kv[0] is None else window_kv
-        windowed = forward_only(window_inputs(q, *near, blocks, scale, window))
+        keys, values = (k, v) if window_kv[0] is None else window_kv
+        windowed = forward_only(window_inputs(q, keys, values, blocks, scale, window))
     return select_and_mix(
         q, k, v, indices, counts, blocks, scale, compressed=compressed, windowed=windowed,
         gates=(g_cmp, g_slc, g_swa if window > 0 else None), window=window,

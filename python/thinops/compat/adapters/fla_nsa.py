@@ -159,14 +159,14 @@ class NativeSparseAttention(nn.NativeSparseAttention):
             check_not_capturing("a step that continues a cache", x)
         if mask is not None:
             x = without_padding(x, mask[:, past:])
-        q, k, v, gates = self._project(x, _positions(x, mask, cu_seqlens, past))
+        q, keys, gates = self._project(x, self._turns(x, _positions(x, mask, cu_seqlens, past)))
         if cache is not None:
-            state = cache.update(
-                attn_state=(k.flatten(2), v.flatten(2)), layer_idx=self.layer_idx, offset=x.shape[1]
-            )
+            new = keys.k.flatten(2), keys.v.flatten(2)
+            state = cache.update(attn_state=new, layer_idx=self.layer_idx, offset=x.shape[1])
             if past > 0:
                 k, v = (torch.unflatten(y, 2, (-1, self.head_dim)) for y in state["attn_state"])
-        return self.o_proj(self._attend(q, k, v, gates, mask, cu_seqlens).flatten(2)), None, cache
+                keys = keys._replace(k=k, v=v)
+        return self.o_proj(self._attend(q, keys, gates, mask, cu_seqlens).flatten(2)), None, cache
 
 
 SERVES: dict[str, dict[str, object]] = {
