@@ -32,25 +32,32 @@ DEVICE void send_rows(const Plan &plan, Stream<K, V, ROWS> &stream, const WorkIt
       __any_sync(ALL_LANES, token + item.shift < item.first_key + plan.tile_keys - 1);
   const uint32_t selection = selection_in_chunk(plan, item, row);
   const uint32_t full = producer_acquire(stream.queries, state_after<STAGES>(step));
-  fence_async_proxy();  // the consumers read the statistics with ordinary loads
   if (lane == 0) stream.masked[stage] = masked;
   if (lane < ROWS / 8) {
     stream.places[stage][lane] = weight_place(plan, selection, row.head);
     mbarrier_arrive(full);
   }
   __syncwarp();
-  if (elect_one()) mbarrier_arrive_expect(full, ROWS * (2 * K + 2 * V + sizeof(RowStatistics)));
+  if (elect_one()) mbarrier_arrive_expect(full, ROWS * (2 * K + 2 * V));
   for (int first = 0; first < ROWS; first += plan.box_heads) {
     const HeadRow at = {slab.batch, __shfl_sync(ALL_LANES, token, first / 8),
                         slab.head * plan.group + __shfl_sync(ALL_LANES, row.head, first / 8)};
-    const RowStatistics *statistics = at.token < 0 ? plan.no_statistics : statistics_of(&plan, at);
     if (elect_one()) {
       load_rows(from_row(as_tile(stream.q[stage]), first), &plan.q_map, full, at);
       load_rows(from_row(as_tile(stream.dout[stage]), first), &plan.dout_map, full, at);
-      bulk_load(shared_address(&stream.statistics[stage][first]), statistics,
-                plan.box_heads * sizeof(RowStatistics), full);
     }
   }
+  // Not by TMA: the consumers read these with ordinary loads, so that would need a proxy fence.
+#pragma unroll
+  for (int own = lane, i = 0; i < ROWS / 32; own += 32, i++) {
+    const int own_token = __shfl_sync(ALL_LANES, token, own / 8);
+    const int head = slab.head * plan.group + __shfl_sync(ALL_LANES, row.head, own / 8) + own % 8;
+    copy_async(
+        shared_address(&stream.statistics[stage][own]),
+        own_token < 0 ? plan.statistics : statistics_of(&plan, {slab.batch, own_token, head}),
+        own_token < 0 ? 0 : sizeof(RowStatistics));
+  }
+  mbarrier_arrive_after_copies(full);
 }
 
 template <int K, int V, int ROWS>
@@ -132,7 +139,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
   Memory *streams = (Memory *)dynamic_shared();
   if (threadIdx.x < STREAMS) {
     init_pipeline(streams[threadIdx.x].keys, 1, TILE_THREADS);
-    init_pipeline(streams[threadIdx.x].queries, 1 + ROWS / 8, TILE_THREADS);
+    init_pipeline(streams[threadIdx.x].queries, 1 + ROWS / 8 + 32, TILE_THREADS);
     fence_mbarrier_init();
   }
   __syncthreads();

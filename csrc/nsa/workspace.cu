@@ -42,7 +42,6 @@ static Status allocate(Plan *plan, const Call *call, bool weights, bool max_and_
   const int64_t counters = (int64_t)plan->kv_tiles * plan->lists, chunks = chunk_count(plan);
   const int64_t rows = ((int64_t)plan->chunk_slabs * plan->slab_selections + 1) * plan->group;
   const int64_t selection_bytes = 4LL * plan->slabs * plan->slab_selections;
-  const int64_t zero_bytes = MAX_BOX_HEADS * sizeof(RowStatistics) + chunks * sizeof(Queue);
   const auto lay_out = [&](uintptr_t next) {
     const auto take = [&](int64_t bytes) {
       const uintptr_t part = next;
@@ -56,14 +55,13 @@ static Status allocate(Plan *plan, const Call *call, bool weights, bool max_and_
     plan->entries = (int *)take(selection_bytes);
     plan->counters = (int *)take(counters > SHARED_COUNTERS ? 4 * counters * plan->slabs : 0);
     plan->items = (WorkItem *)take(chunks * plan->chunk_items * sizeof(WorkItem));
-    plan->no_statistics = (RowStatistics *)take(zero_bytes);
+    plan->queues = (Queue *)take(chunks * sizeof(Queue));
     return next;
   };
   void *memory;
   TRY(scratch(call, (int64_t)lay_out(0), &memory));
   lay_out((uintptr_t)memory);
-  plan->queues = (Queue *)(plan->no_statistics + MAX_BOX_HEADS);
-  return cuda_zero(call, plan->no_statistics, zero_bytes);
+  return cuda_zero(call, plan->queues, chunks * sizeof(Queue));
 }
 
 Status plan_workspace(Plan *plan, const Call *call, bool weights, bool max_and_sum) {

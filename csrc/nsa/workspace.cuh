@@ -84,9 +84,8 @@ struct Plan {
   void *weights;  // of [chunk_slabs, slab_selections] and a spare; NULL in a backward without dq
   float2 *max_and_sum;  // forward: of each row of those weights
 
-  RowStatistics *statistics;     // backward: [B, TQ, HQ]
-  RowStatistics *no_statistics;  // MAX_BOX_HEADS of zeros
-  float *dk_sums, *dv_sums;      // backward: [B, TK, H, summed_width], or NULL
+  RowStatistics *statistics;  // backward: [B, TQ, HQ]
+  float *dk_sums, *dv_sums;   // backward: [B, TK, H, summed_width], or NULL
 };
 
 struct QuerySlab {
