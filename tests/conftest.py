@@ -51,6 +51,9 @@ def _prepare(request):
     if request.node.get_closest_marker("gpu"):
         need_gpu(request.config)
     torch.manual_seed(0)
+    yield
+    if torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()  # other workers share the GPU
 
 
 @pytest.fixture(params=["cpu", "sm80", "sm90"])
