@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import thinops
-from tests.accuracy import compare
+from tests.accuracy import assert_accurate, compare
+from tests.attention.helpers import paged
 from tests.blocksparse.helpers import operands
 from tests.helpers import qkv
 from tests.nsa.helpers import any_indices, gates, noise
@@ -45,8 +46,8 @@ def check(path, device, launches):
 
 @pytest.mark.parametrize(
     ("dtype", "size", "specialist"),
-    [(BF16, size, None) for size in (32, 128, 320)]
-    + [(BF16, 128, "fused-backward"), (FP32, 32, None)],
+    [(BF16, size, None) for size in (32, 64, 128, 256, 320)]
+    + [(BF16, 64, "fused-backward"), (BF16, 128, "fused-backward"), (FP32, 32, None)],
     ids=str,
 )
 def test_attention(check, dtype, size, specialist):
@@ -57,16 +58,26 @@ def test_attention(check, dtype, size, specialist):
     check(*functions, *inputs, specialist=specialist, on_hopper=files if dtype == BF16 else "")
 
 
-def test_attention_with_a_learned_mask(check):
+def test_attention_with_split_keys_in_pages(check, device, launches):
+    q, k, v = qkv("cpu", BF16, 2, 1200, heads=4)
+    *pages, options = paged(k.to(device), v.to(device), [1200], 16)
+    o = thinops.attention(q.to(device), *pages, causal=True, **options)
+    exact = attention.attention(q.double(), k.double(), v.double(), causal=True)
+    assert_accurate("o", o.cpu(), exact, attention.attention(q, k, v, causal=True))
+    assert "attention/combine" in launches()
+
+
+@pytest.mark.parametrize("mask_dtype", [BF16, FP32], ids=str)
+def test_attention_with_a_learned_mask(check, mask_dtype):
     def masked(function):
         return lambda q, k, v, mask: function(q, k, v, mask=mask)
 
-    inputs = qkv("cpu", BF16, 140, heads=1)
+    inputs = qkv("cpu", BF16, 136, heads=1)
     check(
         masked(thinops.attention),
         masked(attention.attention),
         *inputs,
-        torch.randn(140, 140),
+        torch.randn(136, 136).to(mask_dtype),
         on_hopper="bias_bwd",
     )
 
