@@ -58,9 +58,8 @@ DEVICE void forward_tile(const Params &p, Shared<S> &shared, const WorkTile &til
     release(shared.step_pipeline, c->steps);
     const float scale = step.flags & SPECIAL ? prepare_scores<T>(p, at, visible, s) : p.scale;
 
-    // Small tiles have too few steps to gain from trying. The keys at a window's edge are a query's
-    // neighbours, and often its largest.
-    const bool tries = S::ROWS > 64 && steady && !(step.flags & EDGE);
+    // The keys at a window's edge are a query's neighbours, and often its largest.
+    const bool tries = steady && !(step.flags & EDGE);
     if (tries) {
       wgmma_wait<0>();
       hold_registers(out);
@@ -68,7 +67,7 @@ DEVICE void forward_tile(const Params &p, Shared<S> &shared, const WorkTile &til
     }
     if (!tries || !try_same_max(&softmax, s, scale, &weights)) {
       weigh_scores<T>(p, at, scale, &softmax, s);
-      steady = S::ROWS > 64 && is_steady(softmax) && !given(&p.a.seed);
+      steady = is_steady(softmax) && !given(&p.a.seed);
       hold_registers(s);
       wgmma_wait<0>();
       hold_registers(out);
