@@ -48,9 +48,10 @@ test-bounds: $(SETUP)
 	$(PYTHON) -m tools.asan --emulate $(KERNEL_TESTS) tests/test_corrupt_calls.py $(ARGS)
 
 # Without the caching allocator every tensor is an allocation of its own, whose ends can be checked.
+# torch's own scatter_add, in the references, reads past the end of an odd number of bf16.
 test-memcheck: build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
-	    $(PYTHON) -m pytest --require-gpu $(KERNEL_TESTS) $(ARGS)
+	    --kernel-name-exclude kns=scatter_gather $(PYTHON) -m pytest --require-gpu $(KERNEL_TESTS) $(ARGS)
 
 test-racecheck: build
 	compute-sanitizer --tool racecheck --error-exitcode 1 \

@@ -53,7 +53,7 @@ def check(path, device, launches):
 def test_attention(check, dtype, size, specialist):
     functions = (partial(f, causal=True) for f in (thinops.attention, attention.attention))
     inputs = qkv("cpu", dtype, 270, 300, size=size)
-    backward = "attention/bwd_sm90" if specialist else "bwd_two_pass_sm90"
+    backward = "attention/bwd_sm90" if specialist else "two_pass_backward"
     files = "large_head_sm90" if size > 256 else f"attention/fwd_sm90 {backward}"
     check(*functions, *inputs, specialist=specialist, on_hopper=files if dtype == BF16 else "")
 
