@@ -165,7 +165,9 @@ def assert_refused_or_harmless(calls, device):
         for how, spoiled in spoiled_calls(args, device):
             print(entry.__name__, how, flush=True)
             argument, _, change = how.partition(" ")
-            plain = copies(spoiled) if "stride 0" in change else None
+            # Sequences that name one state race for it on a GPU.
+            repeats = "stride 0" in change and argument != "state_indices"
+            plain = copies(spoiled) if repeats else None
             accepted, changed = run(entry, spoiled)
             refused += not accepted
             allowed = outputs | absent if accepted else fresh

@@ -62,7 +62,8 @@ static __global__ void load_tile(const __grid_constant__ MappedProbe p) {
 template <typename Tile>
 static Status launch_load(const Probe *p) {
   Call call = {};
-  TRY(cuda_describe(0, &call));
+  void *previous;
+  TRY(cuda_enter(0, &call, &previous));
   TRY(cuda_zero(&call, p->out.data, 1));  // the driver needs a context for the map
   MappedProbe mapped = {{}, p->out};
   const Tensor a = as_tensor(p->a);

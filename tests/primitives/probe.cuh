@@ -19,7 +19,8 @@ struct Probe {
 #define PROBE(name, threads, ...)                                              \
   extern "C" __attribute__((visibility("default"))) int name(const Probe *p) { \
     Call call = {};                                                            \
-    TRY(cuda_describe(0, &call));                                              \
+    void *previous;                                                            \
+    TRY(cuda_enter(0, &call, &previous));                                      \
     return launch<__VA_ARGS__>(&call, {1, threads, 64 * 1024}, *p);            \
   }
 
