@@ -4,7 +4,9 @@ A test that takes `device` runs on the cpu, sm80 and sm90 paths. The last two ne
 --emulate, which runs the CUDA kernels on CPU tensors (see emulator/README.md).
 """
 
+import collections
 import os
+import random
 import re
 
 import hypothesis
@@ -29,6 +31,20 @@ def pytest_addoption(parser):
     parser.addoption("--emulate", action="store_true", help="run CUDA kernels in the emulator")
     parser.addoption("--fuzz-seconds", type=float, default=4, help="for test_model_like.py")
     parser.addoption("--fuzz-seed", type=int, default=0, help="the first seed that it draws from")
+    parser.addoption("--one-in", type=int, default=1, help="run this share of each test's cases")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Every test keeps a case on each of its paths."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0], "sm80" in item.name, "sm90" in item.name].append(item)
+    kept = set()
+    for group in cases.values():
+        count = -(-len(group) // config.getoption("--one-in"))
+        kept.update(random.Random(0).sample(group, count))
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_configure(config):
