@@ -7,6 +7,7 @@ is installed, a second pass times it against thinops with Liger's norms, rotary 
 
 import copy
 import functools
+import gc
 import importlib.util
 from collections.abc import Callable
 from typing import Any
@@ -90,6 +91,7 @@ def stepper(
 
 
 def compare_steps(bench: Bench, case: Case) -> None:
+    gc.collect()  # patched models hold cycles, and the last case's would fill the GPU
     plain = build(case["model"], bench.device)
     batch = random_batch(case, plain.config.vocab_size, bench.device)
 

@@ -78,7 +78,8 @@ def test_after_a_refused_call(device, name):
     backward = name in DIFFERENTIABLE
     expected = evaluate(function, inputs, backward)
     for index, x in enumerate(inputs):
-        for spoiled in (x.double(), x[None, None, None]):
+        sinks = (name, index) == ("attention cached", 4)  # which may be of any floating dtype
+        for spoiled in (x.cfloat() if sinks else x.double(), x[None, None, None]):
             with pytest.raises((TypeError, ValueError)):
                 evaluate(function, [*inputs[:index], spoiled, *inputs[index + 1 :]], backward)
             assert_same(evaluate(function, inputs, backward), expected)
