@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from tests.samples import SAMPLES, device_bytes_held
+from tests.samples import DIFFERENTIABLE, SAMPLES, device_bytes_held
 from tests.test_corrupt_calls import record
 
 CALLS = 100_000
@@ -36,13 +36,17 @@ def heap_bytes():
 @pytest.mark.slow
 @pytest.mark.large
 def test_nothing_leaks(device, monkeypatch):
-    calls = [call for name in SAMPLES for call in record(name, device, monkeypatch)]
+    calls = [
+        call
+        for name in SAMPLES
+        for call in record(SAMPLES[name], device, monkeypatch, name in DIFFERENTIABLE)
+    ]
     rounds = CALLS // STRETCHES // len(calls) + 1
 
     def held_after(count):
         for _ in range(count):
             for entry, args in calls:
-                entry(*args)
+                entry(**args)
         if device.type == "cuda":
             torch.cuda.synchronize()
         gc.collect()
