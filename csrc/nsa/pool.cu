@@ -33,7 +33,7 @@ struct PoolKernelParams {
 };
 
 template <typename T>
-static __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
+static __global__ void __launch_bounds__(THREADS)
     pool_kernel(const __grid_constant__ PoolKernelParams params) {
   constexpr int LENGTH = VECTOR_LENGTH<T>;
   const PoolParams &p = params.p;
