@@ -1,6 +1,7 @@
 #include "nsa/nsa.h"
 
 #include "binding/binding.h"
+#include "nsa/topk.h"
 
 #define SELECT_INPUTS                                                     \
   FIELD(SelectParams, q), FIELD(SelectParams, k), FIELD(SelectParams, v), \
@@ -48,6 +49,17 @@ ENTRY_POINT(nsa_topk, TopkParams, FIELD(TopkParams, q), FIELD(TopkParams, k),
             LABELLED(TopkParams, block, "block_size", false), FIELD(TopkParams, size),
             FIELD(TopkParams, stride), FIELD(TopkParams, scale), FIELD(TopkParams, indices))
 
-PyMethodDef nsa_methods[] = {METHOD(nsa_select_fwd),   METHOD(nsa_select_bwd),
-                             METHOD(nsa_pool_offsets), METHOD(nsa_pool),
-                             METHOD(nsa_topk),         {0}};
+ENTRY_POINT(nsa_index_topk, TopkParams, LABELLED(TopkParams, q, "q_index", false),
+            LABELLED(TopkParams, k, "k_index", false),
+            LABELLED(TopkParams, cu_q, "cu_seqlens", true),
+            LABELLED(TopkParams, cu_k, "the keys' cu_seqlens", true),
+            LABELLED(TopkParams, block, "block_size", false), FIELD(TopkParams, scale),
+            FIELD(TopkParams, indices))
+
+PyMethodDef nsa_methods[] = {METHOD(nsa_select_fwd),
+                             METHOD(nsa_select_bwd),
+                             METHOD(nsa_pool_offsets),
+                             METHOD(nsa_pool),
+                             METHOD(nsa_topk),
+                             METHOD(nsa_index_topk),
+                             {0}};

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "core/check.h"
+#include "nsa/topk.h"
 
 // The weights of one token, 2 bytes for each key and head, must be numbered by 32 bits.
 #define MAX_TOKEN_WEIGHTS (1LL << 29)
@@ -175,7 +176,7 @@ Status nsa_pool(PoolParams *p, const Call *call) {
   return call->path == PATH_CPU ? pool_cpu(p) : ON_CUDA(pool_cuda(p, call));
 }
 
-Status nsa_topk(TopkParams *p, const Call *call) {
+static Status check_topk(TopkParams *p, const Call *call) {
   const Tensor *q = &p->q, *k = &p->k;
   TRY(check_queries_and_keys(q, k));
   TRY(check_block("block_size", p->block));
@@ -191,9 +192,21 @@ Status nsa_topk(TopkParams *p, const Call *call) {
   TRY(check_offsets(call, &p->cu_cmp, k->shape[0], k->shape[1]));
   TRY(check_same_sequences(&p->cu_q, &p->cu_k));
   TRY(check_same_sequences(&p->cu_q, &p->cu_cmp));
+  const int64_t heads = p->indexer ? q->shape[2] : k->shape[2];
+  p->group = (int)(q->shape[2] / heads), p->sharers = (int)(heads / k->shape[2]);
   TRY(check_dtype(&p->indices, DTYPE_BIT(I32)));
-  TRY(CHECK_SHAPE(&p->indices, "[B, TQ, H, S]", q->shape[0], q->shape[1], k->shape[2], ANY_SIZE));
-  TRY(check_contiguous(&p->indices));
+  TRY(CHECK_SHAPE(&p->indices, "[B, TQ, H, S]", q->shape[0], q->shape[1], heads, ANY_SIZE));
+  return check_contiguous(&p->indices);
+}
+
+Status nsa_topk(TopkParams *p, const Call *call) {
+  TRY(check_topk(p, call));
   if (element_count(&p->indices) == 0) return OK;
   return call->path == PATH_CPU ? topk_cpu(p) : ON_CUDA(topk_cuda(p, call));
+}
+
+Status nsa_index_topk(TopkParams *p, const Call *call) {
+  p->indexer = true;
+  p->cu_cmp = p->cu_k, p->tokens = p->k.shape[1], p->size = p->stride = 1;
+  return nsa_topk(p, call);
 }

@@ -1,4 +1,4 @@
-// Native Sparse Attention: selection, the gated sum of the branches, pooling and top-k.
+// Native Sparse Attention: selection, the gated sum of the branches, and pooling.
 // The compression and window branches are calls to attention.h.
 //
 // Within a sequence, query row t has position p = t + (key tokens) - (query rows). A slot of value
@@ -66,29 +66,11 @@ typedef struct {
   bool backward;   // writes the gradient of `tokens`, given that of `pooled`
 } PoolParams;
 
-// With C = p / block, a row chooses among blocks 0..C. Blocks 0, C - 1 and C come first, in that
-// order; the others follow by falling score. Ties go to the lower block, and spare slots hold -1.
-//
-// Row i of k is the *entry* for the tokens [i * stride, i * stride + size). Its probability is the
-// sum over the group of exp(scale * q.k - lse), or 0 if it ends after p. A block's score sums the
-// entries' probabilities, each times the number of strides that it shares with the block.
-typedef struct {
-  Tensor q, k;                // [B, TQ, HQ, K], and pooled keys [B, rows, H, K]
-  Tensor lse;                 // fp32 [B, TQ, HQ], of the compression branch
-  Tensor cu_q, cu_k, cu_cmp;  // all or none; cu_cmp counts pooled rows
-  int64_t tokens, block;
-  int64_t size, stride;              // `stride` divides `size` and `block`
-  int block_strides, entry_strides;  // block / stride and size / stride, set by the checks
-  double scale;
-  Tensor indices;  // contiguous int32 [B, TQ, H, S]
-} TopkParams;
-
 // nsa.c: the checks. Every element of each output is written.
 Status nsa_select_fwd(SelectParams *p, const Call *call);
 Status nsa_select_bwd(SelectParams *p, const Call *call);
 Status nsa_pool_offsets(OffsetParams *p, const Call *call);
 Status nsa_pool(PoolParams *p, const Call *call);
-Status nsa_topk(TopkParams *p, const Call *call);
 
 // These get checked parameters.
 Status select_fwd_cpu(const SelectParams *p);
@@ -99,8 +81,6 @@ Status pool_offsets_cpu(const OffsetParams *p);
 Status pool_offsets_cuda(const OffsetParams *p, const Call *call);
 Status pool_cpu(const PoolParams *p);
 Status pool_cuda(const PoolParams *p, const Call *call);
-Status topk_cpu(const TopkParams *p);
-Status topk_cuda(TopkParams *p, const Call *call);
 
 // One head of one token.
 typedef struct {
@@ -212,61 +192,5 @@ HOST_DEVICE int earlier_holders(const PoolParams *p, Entry entry, int t) {
 
 // Whether some tokens may lie in no entry.
 HOST_DEVICE bool leaves_tokens(const PoolParams *p) { return given(&p->cu_k) || p->stride > 0; }
-
-// A row's choice: `forced` blocks, then the best of blocks 1..`scored`.
-typedef struct {
-  int own;  // the block C of its position
-  int forced, scored;
-  int visible;               // the entries that its compression softmax spans
-  int first_entry, entries;  // those of them that overlap the scored blocks
-  int first_key;             // the row of k that is its entry 0
-} Candidates;
-
-HOST_DEVICE Candidates candidates_of(const TopkParams *p, int64_t row) {
-  const QueryPosition place = position_of(&p->cu_q, &p->cu_k, row, p->q.shape[1], p->tokens);
-  Candidates c = {0, 0, 0, 0, 0, 0, 0};
-  if (place.position < 0) return c;
-  const Span keys = sequence_span(&p->cu_cmp, place.sequence, p->k.shape[1]);
-  const int overhang = p->entry_strides - 1;
-  c.own = place.position / (int)p->block;
-  c.forced = c.own < 2 ? c.own + 1 : 3;
-  c.scored = c.own < 2 ? 0 : c.own - 2;
-  c.visible = (int)clamp64((place.position + 1) / (int)p->stride - overhang, 0, keys.length);
-  c.first_entry = (int)max64(p->block_strides - overhang, 0);
-  const int end = c.scored > 0 ? (c.scored + 1) * p->block_strides : 0;
-  c.entries = (int)max64(min64(end, c.visible) - c.first_entry, 0);
-  c.first_key = (int)keys.start;
-  return c;
-}
-
-// `probabilities` are those of the `c.entries` entries from `c.first_entry` on.
-HOST_DEVICE float block_score(const TopkParams *p, Candidates c, const float *probabilities,
-                              int block) {
-  const int begin = block * p->block_strides, end = begin + p->block_strides;
-  const int stop = (int)min64(end, c.first_entry + c.entries);
-  float score = 0;
-  for (int i = (int)max64(begin - p->entry_strides + 1, 0); i < stop; i++) {
-    const int shared = (int)(min64(i + p->entry_strides, end) - max64(i, begin));
-    score += (float)shared * probabilities[i - c.first_entry];
-  }
-  return score;
-}
-
-// The rounding of a larger lse would distort the probabilities by more than 1 in 2000, and in the
-// end overflow them. Top-k finds the row max and row sum of such rows again.
-HOST_DEVICE bool is_coarse(float lse) { return lse > 4096 || lse < -4096; }
-
-HOST_DEVICE int forced_block(Candidates c, int slot) {
-  return slot == 0 ? 0 : c.own - (c.forced - 1 - slot);
-}
-
-// A key that orders blocks by score, then by falling number. Scores are not negative, so their bits
-// compare as they do, and a NaN cannot upset the order.
-HOST_DEVICE uint64_t sort_key(uint32_t score_bits, int block) {
-  return (uint64_t)(score_bits & INT32_MAX) << 32 | (uint32_t)~block;
-}
-
-// A sort key of 0 gives -1.
-HOST_DEVICE int block_of_sort_key(uint64_t value) { return (int)~(uint32_t)value; }
 
 END_C

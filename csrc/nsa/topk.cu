@@ -7,6 +7,7 @@
 #include "cuda/launch.cuh"
 #include "nsa/head_rows.cuh"
 #include "nsa/tiles.cuh"
+#include "nsa/topk.h"
 
 namespace nsa {
 
@@ -184,7 +185,8 @@ static __global__ void __launch_bounds__(TILE_THREADS, ENTRY_IS_BLOCK ? 12 : 8)
   int *out = (int *)p.indices.data +
              offset_of(&p.indices, unit.batch, unit.first_token + token, unit.head);
   for (int slot = lane; slot < slots; slot += 32) {
-    if (slot < c.forced || slot >= filled) out[slot] = slot < c.forced ? forced_block(c, slot) : -1;
+    if (slot < c.forced || slot >= filled)
+      out[slot] = slot < c.forced ? forced_block(&p, c, slot) : -1;
   }
   uint64_t previous = ~0ULL, best = 0, second = 0;
   bool spent = true;
@@ -193,7 +195,7 @@ static __global__ void __launch_bounds__(TILE_THREADS, ENTRY_IS_BLOCK ? 12 : 8)
       best = second = 0;
       for (int j = lane; j < scored; j += 32) {
         const float score = ENTRY_IS_BLOCK ? scores[j] : block_score(&p, c, scores, j + 1);
-        const uint64_t value = sort_key(__float_as_uint(score), j + 1);
+        const uint64_t value = sort_key(__float_as_int(score), j + 1);
         if (value >= previous) continue;
         second = max(second, min(best, value));
         best = max(best, value);
@@ -216,6 +218,7 @@ static Status score_units(const Choice &choice, const Call *call) {
 }
 
 extern "C" Status topk_cuda(TopkParams *p, const Call *call) {
+  if (p->indexer) return fail(RUNTIME_FAILURE, "the indexer's top-k has no CUDA kernel");
   const bool packed = given(&p->cu_q);
   const int64_t rows = p->q.shape[1], sequences = packed ? sequence_count(&p->cu_q) : 0;
   const bool tiled = p->q.dtype != F32 && rows >= MIN_ROWS_FOR_TILES * sequences;

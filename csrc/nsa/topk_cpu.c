@@ -1,7 +1,7 @@
-// Top-k on the CPU, one (token, KV head) at a time.
+// Top-k on the CPU, one row of the indices at a time.
 #include "core/floats.h"
 #include "core/threads.h"
-#include "nsa/nsa.h"
+#include "nsa/topk.h"
 
 typedef struct {
   const TopkParams *p;
@@ -13,8 +13,8 @@ typedef struct {
 
 VECTORISED static void find_logits(const Work *w, int entry) {
   const Tensor *k = &w->p->k;
-  load_floats(k, offset_of(k, w->batch, w->c.first_key + entry, w->head), k->stride[3], w->width,
-              w->key);
+  load_floats(k, offset_of(k, w->batch, w->c.first_key + entry, w->head / w->p->sharers),
+              k->stride[3], w->width, w->key);
   for (int64_t g = 0; g < w->group; g++)
     w->logits[g] = (float)w->p->scale * dot(w->q + g * w->width, w->key, w->width);
 }
@@ -40,16 +40,42 @@ static void find_statistics(const Work *w) {
   }
 }
 
-static void choose(Candidates c, const float *scores, int64_t slots, int32_t *out) {
+static void score_by_probability(const Work *w, int64_t row) {
+  const TopkParams *p = w->p;
+  bool coarse = false;
+  for (int64_t g = 0; g < w->group; g++) {
+    w->row_max[g] = load_float(&p->lse, offset_of(&p->lse, w->batch, row, w->head * w->group + g));
+    w->row_sum[g] = 1;
+    coarse |= is_coarse(w->row_max[g]);
+  }
+  if (coarse) find_statistics(w);
+  for (int i = 0; i < w->c.entries; i++) {
+    find_logits(w, w->c.first_entry + i);
+    w->probabilities[i] = sum_probabilities(w);
+  }
+  for (int j = 0; j < w->c.scored; j++)
+    w->scores[j] = block_score(p, w->c, w->probabilities, first_scored(p) + j);
+}
+
+static void score_by_max(const Work *w) {
+  fill_floats(w->scores, w->c.scored, NAN);  // which fmaxf passes over
+  for (int i = 0; i < w->c.entries; i++) {
+    find_logits(w, i);
+    float *score = w->scores + i / w->p->block_strides;
+    *score = fmaxf(*score, w->logits[0]);
+  }
+}
+
+static void choose(const Work *w, int64_t slots, int32_t *out) {
   uint64_t previous = UINT64_MAX;
   for (int64_t slot = 0; slot < slots; slot++) {
-    if (slot < c.forced) {
-      out[slot] = forced_block(c, (int)slot);
+    if (slot < w->c.forced) {
+      out[slot] = forced_block(w->p, w->c, (int)slot);
       continue;
     }
     uint64_t best = 0;
-    for (int block = 1; block <= c.scored && previous > 0; block++) {
-      const uint64_t value = sort_key(float_bits(scores[block]), block);
+    for (int j = 0; j < w->c.scored && previous > 0; j++) {
+      const uint64_t value = sort_key(ordinal(float_bits(w->scores[j])), first_scored(w->p) + j);
       if (value < previous && value > best) best = value;
     }
     out[slot] = block_of_sort_key(best);
@@ -59,8 +85,8 @@ static void choose(Candidates c, const float *scores, int64_t slots, int32_t *ou
 
 static void topk_range(const void *context, int64_t begin, int64_t end, float *buffer) {
   const TopkParams *p = context;
-  const int64_t rows = p->q.shape[1], heads = p->k.shape[2], width = p->k.shape[3];
-  const int64_t group = group_size(&p->q, &p->k), slots = p->indices.shape[3];
+  const int64_t rows = p->q.shape[1], heads = p->indices.shape[2], width = p->k.shape[3];
+  const int64_t group = p->group, slots = p->indices.shape[3];
   Work w = {.p = p, .group = group, .width = width};
   w.q = buffer, w.row_max = w.q + group * width, w.row_sum = w.row_max + group;
   w.logits = w.row_sum + group, w.key = w.logits + group, w.probabilities = w.key + width;
@@ -68,28 +94,22 @@ static void topk_range(const void *context, int64_t begin, int64_t end, float *b
   for (int64_t number = begin; number < end; number++) {
     const int64_t row = number / heads % rows;
     w.batch = number / heads / rows, w.head = number % heads, w.c = candidates_of(p, row);
-    bool coarse = false;
     for (int64_t g = 0; g < group; g++) {
-      const int64_t head = w.head * group + g;
-      load_floats(&p->q, offset_of(&p->q, w.batch, row, head), p->q.stride[3], width,
+      load_floats(&p->q, offset_of(&p->q, w.batch, row, w.head * group + g), p->q.stride[3], width,
                   w.q + g * width);
-      w.row_max[g] = load_float(&p->lse, offset_of(&p->lse, w.batch, row, head));
-      w.row_sum[g] = 1;
-      coarse |= is_coarse(w.row_max[g]);
     }
-    if (coarse) find_statistics(&w);
-    for (int i = 0; i < w.c.entries; i++) {
-      find_logits(&w, w.c.first_entry + i);
-      w.probabilities[i] = sum_probabilities(&w);
+    if (p->indexer) {
+      score_by_max(&w);
+    } else {
+      score_by_probability(&w, row);
     }
-    for (int block = 1; block <= w.c.scored; block++)
-      w.scores[block] = block_score(p, w.c, w.probabilities, block);
-    choose(w.c, w.scores, slots, (int32_t *)p->indices.data + number * slots);
+    choose(&w, slots, (int32_t *)p->indices.data + number * slots);
   }
 }
 
 Status topk_cpu(const TopkParams *p) {
-  const int64_t group = group_size(&p->q, &p->k), width = p->k.shape[3], entries = p->k.shape[1];
-  return parallel_for(p->q.shape[0] * p->q.shape[1] * p->k.shape[2], (entries + 1) * group * width,
+  const int64_t group = p->group, width = p->k.shape[3], entries = p->k.shape[1];
+  return parallel_for(p->q.shape[0] * p->q.shape[1] * p->indices.shape[2],
+                      (entries + 1) * group * width,
                       (group + 1) * (width + 3) + entries + p->tokens / p->block, topk_range, p);
 }
