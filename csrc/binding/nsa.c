@@ -1,6 +1,7 @@
 #include "nsa/nsa.h"
 
 #include "binding/binding.h"
+#include "nsa/index_loss.h"
 #include "nsa/topk.h"
 
 #define SELECT_INPUTS                                                     \
@@ -32,6 +33,19 @@ ENTRY_POINT(nsa_select_bwd, SelectParams, SELECT_INPUTS,
             NAMED_FIELD(SelectParams, branches[2].d_o, "do_swa", true),
             NAMED_FIELD(SelectParams, branches[2].delta, "delta_swa", true))
 
+#define ATTENTION(member, label, optional) \
+  ANY_FIELD(IndexLossParams, attention.member, #member, label, optional)
+#define INDEXER(member, name, optional) NAMED_FIELD(IndexLossParams, indexer.member, name, optional)
+
+ENTRY_POINT(nsa_index_loss, IndexLossParams, ATTENTION(q, "q", false), ATTENTION(k, "k", false),
+            ATTENTION(indices, "block_indices", true), ATTENTION(cu_q, "cu_seqlens", true),
+            ATTENTION(cu_k, "the keys' cu_seqlens", true), ATTENTION(block, "block_size", false),
+            ATTENTION(scale, "scale", false), ATTENTION(deterministic, "deterministic", false),
+            INDEXER(q, "q_index", false), INDEXER(k, "k_index", false),
+            INDEXER(scale, "index_scale", false), INDEXER(target_lse, "lse", false),
+            INDEXER(lse, "index_lse", true), INDEXER(divergence, "divergence", false),
+            INDEXER(dq, "dq", true), INDEXER(dk, "dk", true))
+
 ENTRY_POINT(nsa_pool_offsets, OffsetParams, LABELLED(OffsetParams, cu_k, "cu_seqlens", false),
             FIELD(OffsetParams, tokens), LABELLED(OffsetParams, block, "block_size", false),
             FIELD(OffsetParams, stride), FIELD(OffsetParams, cu_cmp))
@@ -56,10 +70,6 @@ ENTRY_POINT(nsa_index_topk, TopkParams, LABELLED(TopkParams, q, "q_index", false
             LABELLED(TopkParams, block, "block_size", false), FIELD(TopkParams, scale),
             FIELD(TopkParams, indices))
 
-PyMethodDef nsa_methods[] = {METHOD(nsa_select_fwd),
-                             METHOD(nsa_select_bwd),
-                             METHOD(nsa_pool_offsets),
-                             METHOD(nsa_pool),
-                             METHOD(nsa_topk),
-                             METHOD(nsa_index_topk),
-                             {0}};
+PyMethodDef nsa_methods[] = {
+    METHOD(nsa_select_fwd), METHOD(nsa_select_bwd), METHOD(nsa_pool_offsets), METHOD(nsa_pool),
+    METHOD(nsa_topk),       METHOD(nsa_index_topk), METHOD(nsa_index_loss),   {0}};

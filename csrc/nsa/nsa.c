@@ -1,8 +1,10 @@
 #include "nsa/nsa.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 #include "core/check.h"
+#include "nsa/index_loss.h"
 #include "nsa/topk.h"
 
 // The weights of one token, 2 bytes for each key and head, must be numbered by 32 bits.
@@ -127,6 +129,45 @@ Status nsa_select_bwd(SelectParams *p, const Call *call) {
     if (given(&branch->d_gate)) TRY(check_given(&branch->o));
   }
   return call->path == PATH_CPU ? select_bwd_cpu(p, call) : ON_CUDA(select_bwd_cuda(p, call));
+}
+
+static Status check_indexer(const Indexer *x, const SelectParams *p) {
+  const int64_t batch = p->q.shape[0], rows = p->q.shape[1], heads = p->k.shape[2];
+  TRY(check_same_dtype(&x->q, &p->q));
+  TRY(CHECK_SHAPE(&x->q, "[B, TQ, H, DI]", batch, rows, heads, ANY_SIZE));
+  TRY(check_head_size(&x->q));
+  TRY(check_same_dtype(&x->k, &p->q));
+  TRY(CHECK_SHAPE(&x->k, "[B, TK, 1 or H, DI]", batch, p->k.shape[1],
+                  x->k.shape[2] == 1 ? 1 : heads, x->q.shape[3]));
+  REQUIRE(isfinite((float)x->scale), "index_scale must be finite in float32, got %g", x->scale);
+  TRY(check_per_head(&x->target_lse, &p->q, DTYPE_BIT(F32)));
+  REQUIRE(given(&x->lse) != given(&p->indices), "one of %s and %s must be given", x->lse.name,
+          p->indices.name);
+  return check_per_head(&x->lse, &x->q, DTYPE_BIT(F32));
+}
+
+// A contiguous fp32 output with the first `ndim` sizes of `model`.
+static Status check_sums(const Tensor *t, const Tensor *model, int ndim) {
+  TRY(check_dtype(t, DTYPE_BIT(F32)));
+  TRY(check_shape(t, model->name, ndim, model->shape));
+  return check_contiguous(t);
+}
+
+Status nsa_index_loss(IndexLossParams *params, const Call *call) {
+  const SelectParams *p = &params->attention;
+  const Indexer *x = &params->indexer;
+  TRY(check_queries_and_keys(&p->q, &p->k));
+  TRY(check_slots(p));
+  TRY(check_scale(p->scale));
+  TRY(check_offsets(call, &p->cu_q, p->q.shape[0], p->q.shape[1]));
+  TRY(check_offsets(call, &p->cu_k, p->k.shape[0], p->k.shape[1]));
+  TRY(check_same_sequences(&p->cu_q, &p->cu_k));
+  TRY(check_indexer(x, p));
+  TRY(check_sums(&x->divergence, &x->q, 3));
+  TRY(check_sums(&x->dq, &x->q, 4));
+  TRY(check_sums(&x->dk, &x->k, 4));
+  if (call->path == PATH_CPU) return index_loss_cpu(params, call);
+  return fail(NOT_BUILT, "the indexer's loss has no CUDA kernel");
 }
 
 static Status check_tokens(int64_t tokens) {

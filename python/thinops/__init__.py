@@ -2,6 +2,7 @@
 
 from thinops import blocksparse, compat, nn, nsa
 from thinops._version import __version__
+from thinops.nsa._indexed import indexed_attention
 from thinops.nsa._parallel import parallel_nsa
 from thinops.ops.attention import attention
 from thinops.ops.conv import causal_conv1d, causal_conv1d_update
@@ -19,6 +20,7 @@ __all__ = [
     "causal_conv1d_update",
     "compat",
     "cross_entropy",
+    "indexed_attention",
     "linear_cross_entropy",
     "linear_divergence",
     "linear_log_probs",

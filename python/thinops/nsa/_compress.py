@@ -151,12 +151,18 @@ def compress_blocks(
     )  # fmt: skip
 
 
+def useful_slots(slots: Any, tokens: int, block_size: int) -> Any:
+    """`slots`, less most of those that so few tokens cannot fill."""
+    if isinstance(slots, torch.SymInt) or slots > _FEW_SLOTS:
+        return torch.sym_min(slots, torch.sym_max(tokens // block_size + 1, _FEW_SLOTS))
+    return slots
+
+
 def choose_blocks(
     q: Tensor, k: Tensor, lse: Tensor, blocks: Blocks, scale: float, slots: Any
 ) -> Any:
     """There may be fewer than `slots`, if the rest could only hold -1."""
-    if isinstance(slots, torch.SymInt) or slots > _FEW_SLOTS:
-        slots = torch.sym_min(slots, torch.sym_max(blocks.tokens // blocks.size + 1, _FEW_SLOTS))
+    slots = useful_slots(slots, blocks.tokens, blocks.size)
     return _topk(q.detach(), k.detach(), lse.detach(), *blocks[:5], *blocks.entry, scale, slots)
 
 
