@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from thinops._checks import check_block, check_count, check_tensor, offset_pair
+from thinops._context_parallel.exchange import gather
+from thinops._context_parallel.schedule import Piece, Tensors, check_ranks, over_ranks, uncompiled
 from thinops.nn._compressor import Compressor, entry_tokens, take
 from thinops.nn._rotary import Turns, check_per_token, rotate, turns_at, turns_from_tables
 from thinops.nsa._cache import Cache, Keys
@@ -59,6 +62,16 @@ def _positions(x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, past: 
         starts = cu_seqlens.long().contiguous()
         columns = columns - starts[torch.searchsorted(starts, columns, right=True) - 1]
     return columns[None]
+
+
+@uncompiled
+def _positions_over_ranks(
+    x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, group: ProcessGroup
+) -> tuple[Tensor, Tensor | None]:
+    """Those of this rank's columns, and the mask of all ranks."""
+    check_ranks(group, x, cu_seqlens)
+    mask = None if mask is None else gather(mask, group)
+    return _positions(x, mask, cu_seqlens, group.rank() * x.shape[1])[:, : x.shape[1]], mask
 
 
 def _check_gate_bias(gate_bias: Any) -> None:
@@ -196,6 +209,7 @@ class NativeSparseAttention(torch.nn.Module):
         cache: Any = None,
         position_ids: Tensor | None = None,
         position_embeddings: tuple[Tensor, Tensor] | None = None,
+        process_group: ProcessGroup | None = None,
     ) -> Any:
         """Maps [B, T, hidden_size] to the same shape.
 
@@ -210,6 +224,8 @@ class NativeSparseAttention(torch.nn.Module):
                 tokens. They do not change which tokens a token sees.
             position_embeddings: the rotary tables (cos, sin) themselves, each [B or 1, T, R], as
                 transformers makes them. They turn the first R channels. Not with position_ids.
+            process_group: its ranks hold equal, consecutive parts of the tokens. cu_seqlens
+                describes the whole, and the other arguments this rank's part. Not with a cache.
         """
         x = hidden_states
         check_tensor("hidden_states", x)
@@ -230,13 +246,20 @@ class NativeSparseAttention(torch.nn.Module):
         if mask is not None:
             mask = mask[:, mask.shape[1] - x.shape[1] :]
             x = without_padding(x, mask)
-        positions = _positions(x, mask, cu_seqlens)
+        if process_group is None:
+            positions = _positions(x, mask, cu_seqlens)
+        elif cache is None:
+            positions, mask = _positions_over_ranks(x, mask, cu_seqlens, process_group)
+        else:
+            raise NotImplementedError("a cache cannot be combined with a process_group")
         if cache is not None:
             cache._check_step(x)
             positions = cache._positions(positions)
         turns = self._turns(x, positions, position_ids, position_embeddings)
         q, keys, gates = self._project(x, turns)
-        if cache is None:
+        if process_group is not None:
+            o = self._attend_over_ranks(q, keys, gates, mask, cu_seqlens, process_group)
+        elif cache is None:
             o = self._attend(q, keys, gates, mask, cu_seqlens)
         else:
             cache._append(keys, positions, mask, self.block_size, self.compression, self._compress)
@@ -344,6 +367,17 @@ class NativeSparseAttention(torch.nn.Module):
             compression=self.compression,
             window_kv=None if keys.k_swa is None else (keys.k_swa, keys.v_swa),
         )  # fmt: skip
+
+    @uncompiled
+    def _attend_over_ranks(
+        self, q: Tensor, keys: Keys, gates: Tensor, mask: Any, cu_seqlens: Any, group: ProcessGroup
+    ) -> Tensor:
+        def compute(piece: Piece, queries: Tensors, keys: Tensors) -> tuple[Tensor]:
+            seen = None if mask is None else mask[:, : piece.keys.stop]
+            offsets = piece.offsets(cu_seqlens, cu_seqlens)
+            return (self._attend(queries[0], Keys(*keys), queries[1], seen, offsets),)
+
+        return over_ranks(compute, (q, gates), keys, group, balance=True)[0]
 
     def _attend_to_cache(self, q: Tensor, gates: Tensor, mask: Tensor | None, cache: Any) -> Any:
         packing = None

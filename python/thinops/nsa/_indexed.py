@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from thinops._checks import (
     Offsets,
@@ -66,6 +67,7 @@ def indexed_attention(
     cu_seqlens: Offsets | None = None,
     dense: bool = False,
     loss: bool = True,
+    process_group: ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Causal attention to the blocks of keys that an indexer chooses, and the loss that trains it.
 
@@ -84,6 +86,8 @@ def indexed_attention(
         cu_seqlens: the [N + 1] offsets of packed sequences, or a (query, key) pair. Needs B = 1.
         dense: the warm-up, in which attention and the loss span every visible key.
         loss: whether to compute the loss.
+        process_group: its ranks hold equal, consecutive parts of the tokens, and get their own rows
+            of o. cu_seqlens and index_loss are those of the whole sequence.
 
     Returns:
         o, [B, TQ, HQ, V], which gives gradients to q, k and v alone.
@@ -99,6 +103,13 @@ def indexed_attention(
     q, k, v, q_index, k_index = (autocast(x, dtype) for x in (q, k, v, q_index, k_index))
     _check_indexer(q, k, q_index, k_index)
     scale, index_scale = scale_or_default(scale, q), scale_or_default(index_scale, q_index)
+    if process_group is not None:
+        from thinops._context_parallel.indexed import indexed_over_ranks  # it imports this module
+
+        return indexed_over_ranks(
+            q, k, v, q_index, k_index, cu_seqlens, process_group, block_counts=block_counts,
+            block_size=block_size, scale=scale, index_scale=index_scale, dense=dense, loss=loss,
+        )  # fmt: skip
 
     if dense:
         indices, result = None, attend(q, k, v, scale, cu_seqlens, return_lse=loss)

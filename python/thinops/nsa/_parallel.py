@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from thinops._checks import (
     Offsets,
@@ -157,6 +158,7 @@ def parallel_nsa(
     max_block_count: int | None = None,
     compression: Compression | None = None,
     window_kv: tuple[Tensor, Tensor] | None = None,
+    process_group: ProcessGroup | None = None,
 ) -> Any:
     """Native Sparse Attention: g_cmp * compression + g_slc * selection + g_swa * window.
 
@@ -178,6 +180,8 @@ def parallel_nsa(
         compression: (size, stride). Pooled row i stands for the `size` tokens from i * stride on.
             The stride divides the size and block_size. By default the rows are the blocks.
         window_kv: the window's own (keys, values), in the shapes of k and v.
+        process_group: its ranks hold equal, consecutive parts of the tokens, and get their own rows
+            of the result. cu_seqlens, pooled and block numbers describe the whole sequence.
 
     Returns:
         [B, TQ, HQ, V], in the widest dtype among q and the gates.
@@ -208,6 +212,14 @@ def parallel_nsa(
     if g_cmp is not None or window_kv is not None:
         _check_operands(q, k, v)
     near = ABSENT if window_kv is None else _checked_window_kv(window_kv, k, v, window_size)
+    if process_group is not None:
+        from thinops._context_parallel.nsa import nsa_over_ranks  # it imports this module
+
+        return nsa_over_ranks(
+            q, k, v, gates, near, block_indices, block_counts, cu_seqlens, pooled, process_group,
+            block_size=block_size, window_size=window_size, scale=scale,
+            max_block_count=max_block_count, compression=compression,
+        )  # fmt: skip
     if g_cmp is None:
         blocks = Blocks(cu_q, cu_k, None, k.shape[1], block_size)
     else:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from thinops._checks import (
     Offsets,
@@ -220,6 +221,7 @@ def attend(
     sinks: Tensor | None = None,
     key_lengths: Tensor | None = None,
     page_table: Tensor | None = None,
+    process_group: ProcessGroup | None = None,
 ) -> Any:
     """`attention`, with the options that only NSA and the adapters need."""
     check_heads(q, k, v)
@@ -257,12 +259,17 @@ def attend(
             or (sinks is not None and sinks.requires_grad)
         )
     )
-    outputs = _forward(
+    inputs = (
         q, k, v, mask, sinks, pattern, alibi_slopes, cu_q, cu_k, cu_cmp,
         key_lengths, page_table, seed,
         block, left, 0 if causal else right, scale, 0.0 if softcap is None else softcap,
-        dropout_p, pool, tokens, deterministic, with_lse,
+        dropout_p, pool, tokens,
     )  # fmt: skip
+    if process_group is not None:
+        from thinops._context_parallel.attention import attend_over_ranks  # it imports this module
+
+        return attend_over_ranks(Inputs(*inputs), with_lse, bool(return_lse), process_group)
+    outputs = _forward(*inputs, deterministic, with_lse)
     return outputs[:2] if return_lse else outputs[0]
 
 
@@ -295,6 +302,7 @@ def attention(
     sinks: Tensor | None = None,
     key_lengths: Tensor | None = None,
     page_table: Tensor | None = None,
+    process_group: ProcessGroup | None = None,
 ) -> Any:
     """softmax(scale * q k^T) v, over the keys that every given restriction allows.
 
@@ -321,6 +329,8 @@ def attention(
         page_table: integers [sequences, pages]; needs key_lengths and has no backward. k and v are
             then [N, page, H, D], with page a multiple of 16, and key j of sequence n is
             k[page_table[n, j // page], j % page].
+        process_group: its ranks hold equal, consecutive parts of q, k and v, and get their own rows
+            of the result. cu_seqlens, layout and the columns of mask describe the whole sequence.
 
     Returns:
         o, [B, TQ, HQ, V], or (o, lse). It is heads-first in memory if q is, else contiguous.
@@ -328,7 +338,7 @@ def attention(
     return attend(
         q, k, v, scale, cu_seqlens, return_lse, causal, window,
         mask, layout, alibi_slopes, softcap, dropout_p,
-        sinks=sinks, key_lengths=key_lengths, page_table=page_table,
+        sinks=sinks, key_lengths=key_lengths, page_table=page_table, process_group=process_group,
     )  # fmt: skip
 
 
