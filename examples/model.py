@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 import thinops
 
@@ -62,10 +63,13 @@ class Block(nn.Module):
             nn.Linear(4 * width, width, bias=False),
         )
 
-    def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, cache: Cache | None = None, group: ProcessGroup | None = None
+    ) -> Tensor:
         if cache is None:
-            x = x + self.convolution(self.norms[0](x))[0]
-            x = x + self.attention(self.norms[1](x))
+            split = {} if group is None else {"process_group": group}  # fla's layers take none
+            x = x + self.convolution(self.norms[0](x), **split)[0]
+            x = x + self.attention(self.norms[1](x), **split)
         else:
             y, cache.convolution = self.convolution(
                 self.norms[0](x), cache=cache.convolution, output_final_state=True
@@ -87,12 +91,19 @@ class LanguageModel(nn.Module):
         self.loss = library.FusedLinearCrossEntropyLoss()
 
     def forward(
-        self, tokens: Tensor, targets: Tensor | None = None, caches: list[Cache] | None = None
+        self,
+        tokens: Tensor,
+        targets: Tensor | None = None,
+        caches: list[Cache] | None = None,
+        group: ProcessGroup | None = None,
     ) -> Tensor:
-        """The loss if there are `targets`, and otherwise the logits of the next token."""
+        """The loss if there are `targets`, and otherwise the logits of the next token.
+
+        The ranks of `group` hold consecutive parts of each sequence.
+        """
         x = self.embedding(tokens)
         for index, block in enumerate(self.blocks):
-            x = block(x, caches[index] if caches else None)
+            x = block(x, caches[index] if caches else None, group)
         x = self.norm(x)
         if targets is None:
             return self.head(x[:, -1])

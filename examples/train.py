@@ -2,6 +2,8 @@
 
 python -m examples.train README.md
 torchrun --standalone --nproc-per-node 2 -m examples.train README.md --parallel fsdp
+torchrun --standalone --nproc-per-node 4 -m examples.train README.md --parallel fsdp \\
+    --context-ranks 2
 """
 
 import argparse
@@ -44,6 +46,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--generate", 200, "bytes to write after training")
     add("--device", "cuda" if torch.cuda.is_available() else "cpu", "", choices=["cpu", "cuda"])
     add("--parallel", "ddp", "under torchrun", choices=["ddp", "fsdp"])
+    add("--context-ranks", 1, "processes that share each sequence")
     add("--kernels", "thinops", "fla only trains, on a GPU", choices=["thinops", "fla"])
     for field in dataclasses.fields(Config):
         add(f"--{field.name.replace('_', '-')}", field.default, "of the model")
@@ -52,8 +55,12 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--steps, --batch, --context and --log-every must be positive")
     if not options.text.is_file() or options.text.stat().st_size <= options.context:
         parser.error(f"{options.text} must be a file of more than {options.context} bytes")
-    if options.batch % RANKS:
-        parser.error(f"--batch must be a multiple of the {RANKS} processes")
+    if options.context_ranks < 1 or math.gcd(RANKS, options.context) % options.context_ranks:
+        parser.error(f"--context-ranks must divide --context and the {RANKS} processes")
+    if options.batch % (groups := RANKS // options.context_ranks):
+        parser.error(f"--batch must be a multiple of {groups}, the processes over --context-ranks")
+    if options.kernels == "fla" and options.context_ranks > 1:
+        parser.error("fla's attention cannot share a sequence among processes")
     if options.kernels == "fla" and options.device != "cuda":
         parser.error("fla's kernels need a GPU")
     if options.attention not in ("fla", "paper"):
@@ -93,11 +100,15 @@ def distribute(model: LanguageModel, options: argparse.Namespace) -> nn.Module:
 def batches(text: Tensor, options: argparse.Namespace) -> Iterator[tuple[Tensor, Tensor]]:
     """This process's share of each step's (tokens, targets)."""
     generator = torch.Generator().manual_seed(0)
+    sharing = options.context_ranks
     windows = text.unfold(0, options.context + 1, 1)
     for _ in range(options.steps):
         starts = torch.randint(len(windows), (options.batch,), generator=generator)
-        rows = windows[starts[RANK::RANKS]].to(options.device, non_blocking=True)
-        yield rows[:, :-1].long(), rows[:, 1:].long()
+        rows = windows[starts[RANK // sharing :: RANKS // sharing]].to(
+            options.device, non_blocking=True
+        )
+        tokens, targets = (x.chunk(sharing, 1)[RANK % sharing] for x in (rows[:, :-1], rows[:, 1:]))
+        yield tokens.long(), targets.long()
 
 
 def mixed_precision(device: str) -> torch.autocast:
@@ -107,13 +118,15 @@ def mixed_precision(device: str) -> torch.autocast:
 def train(model: nn.Module, text: Tensor, options: argparse.Namespace) -> Iterator[Tensor]:
     """Takes a step, and yields its loss, for each batch."""
     optimiser = torch.optim.AdamW(model.parameters(), options.learning_rate, betas=(0.9, 0.95))
+    # Every process has as many tokens, so the mean of all their gradients is the batch's.
+    group = dist.new_subgroups(options.context_ranks)[0] if options.context_ranks > 1 else None
     for step, (tokens, targets) in enumerate(batches(text, options)):
         done = step / options.steps
         warmed = min(1, 10 * (step + 1) / options.steps)
         decayed = (1 + math.cos(math.pi * done)) / 2
         optimiser.param_groups[0]["lr"] = options.learning_rate * warmed * decayed
         with mixed_precision(options.device):
-            loss = model(tokens, targets)
+            loss = model(tokens, targets, group=group)
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()

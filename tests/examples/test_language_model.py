@@ -1,20 +1,22 @@
-"""The example trains as the same model does on the references, alone and in two processes."""
+"""The example trains as the same model does on the references, alone and in several processes."""
 
 import re
 import socket
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from examples import train
 from examples.model import Cache
-from tests.processes import run_python
+from tests.processes import LOOPBACK, run_python, run_ranks
 from thinops.nn import _conv, _loss, _nsa
 from thinops.reference import conv, loss, nsa
 from tools.extension import ROOT
 
 # Six blocks of keys, of which top-k keeps four.
 TINY = ["--width=32", "--heads=2", "--context=96", "--batch=2", "--steps=12", "--log-every=1"]
+SHORT = ["--batch=4", "--steps=4", "--device=cpu"]
 
 
 @pytest.fixture
@@ -89,30 +91,42 @@ def free_port():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_two_processes_equal_one(text, capsys, parallel):
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+def test_torchrun_with_fsdp_and_shared_sequences(text, capsys):
+    model = "--device=cpu", "--attention=paper"
     done = run_python(
         *("-m", "torch.distributed.run", "--nproc-per-node", 2),
         *("--master-addr", "127.0.0.1", "--master-port", free_port()),
-        *(
-            "-m",
-            "examples.train",
-            text,
-            *TINY,
-            "--generate=8",
-            "--device=cpu",
-            "--parallel",
-            parallel,
-        ),
+        *("-m", "examples.train", text, *TINY, *model, "--generate=8"),
+        *("--parallel=fsdp", "--context-ranks=2"),
         cwd=ROOT,
-        GLOO_SOCKET_IFNAME=loopback,
+        GLOO_SOCKET_IFNAME=LOOPBACK,
     )
-    alone = trained_losses(capsys, text, "--device", "cpu")
+    alone = trained_losses(capsys, text, *model)
     torch.testing.assert_close(losses_in(done.stdout), alone, rtol=1e-4, atol=0)
 
 
-def test_text_shorter_than_the_context(text, capsys):
+def train_in_a_rank(text, alone):
+    train.RANK, train.RANKS = dist.get_rank(), dist.get_world_size()
+    tokens = torch.tensor(list(text.read_bytes()), dtype=torch.uint8)
+    for parallel, sharing in ("ddp", 1), ("ddp", 4), ("fsdp", 1), ("fsdp", 2):
+        split = f"--parallel={parallel}", f"--context-ranks={sharing}"
+        options = train.parse([str(text), *TINY, *SHORT, *split])
+        model = train.distribute(train.build(options), options)
+        losses = torch.stack(list(train.train(model, tokens, options)))
+        dist.all_reduce(losses)
+        torch.testing.assert_close(losses.tolist(), alone, rtol=1e-4, atol=0)
+
+
+@pytest.mark.slow
+def test_four_processes_equal_one(text, capsys):
+    run_ranks(4, train_in_a_rank, text, trained_losses(capsys, text, *SHORT).tolist())
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--context=100000", "more than 100000 bytes"), ("--context-ranks=2", "the 1 processes")],
+)
+def test_bad_options(text, capsys, option, message):
     with pytest.raises(SystemExit):
-        train.main([str(text), "--context", "100000"])
-    assert "more than 100000 bytes" in capsys.readouterr().err
+        train.main([str(text), option])
+    assert message in capsys.readouterr().err
