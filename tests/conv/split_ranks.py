@@ -1,7 +1,5 @@
-"""One rank of the split test: `python -m tests.conv.split_ranks RANK RANKS STORE DEVICE`."""
+"""What each rank of the split test runs."""
 
-import datetime
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -50,9 +48,8 @@ def through_fla(x, weight, bias, *, cu_seqlens, process_group, **options):
     return fla_conv.causal_conv1d(x, weight, bias, cp_context=context, **options)
 
 
-def main(rank, ranks, store, device):
-    timeout = datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", f"file://{store}", timeout, ranks, rank)
+def main(device):
+    ranks = dist.get_world_size()
     for width in 1, 4, 9:
         for slices in SLICES[ranks]:
             for lengths in None, [30], [9, 0, 1, 11, 7], [10, 4, 1, 15]:
@@ -62,8 +59,3 @@ def main(rank, ranks, store, device):
     x, weight, overrun = torch.ones(1, 10, 8), torch.ones(8, 4), offsets([10 * ranks + 1], "cpu")
     with pytest.raises(ValueError, match=f"cu_seqlens must stay within the {10 * ranks} tokens"):
         thinops.causal_conv1d(x, weight, cu_seqlens=overrun, process_group=dist.group.WORLD)
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])
