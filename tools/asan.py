@@ -30,12 +30,18 @@ def library(name: str) -> str:
     return subprocess.check_output(command, text=True).strip()
 
 
+def unsanitized(variable: str, default: str) -> str:
+    """The compilers that the tests start would be much slower on ASan's allocator."""
+    return f"env -u LD_PRELOAD {os.environ.get(variable, default)}"
+
+
 if __name__ == "__main__":
     os.environ |= {"CFLAGS": FLAGS, "LDFLAGS": FLAGS}
     build()
     os.environ |= {
+        "CC": unsanitized("CC", "cc"),
         # ASan cannot follow the emulator's switches of stack.
-        "CXX": os.environ.get("CXX", "g++") + " -g1 -fsanitize=address --param=asan-stack=0",
+        "CXX": unsanitized("CXX", "g++") + " -g1 -fsanitize=address --param=asan-stack=0",
         "PYTHONPATH": str(FOLDER / "python"),
         "CUDA_VISIBLE_DEVICES": "",
         # ASan must find the C++ runtime as it starts, or torch's first exception aborts.
