@@ -5,7 +5,7 @@
 #   make test            the tests; ARGS=--require-gpu fails where it would skip
 #   make test-emulated   the CUDA kernels' tests, on the CPU
 #   make test-asan       the C code's tests under AddressSanitizer and UBSan
-#   make test-bounds     corrupt calls of the CUDA kernels, emulated under AddressSanitizer
+#   make test-bounds     corrupt calls of the CPU and emulated CUDA kernels, under AddressSanitizer
 #   make test-memcheck   the GPU tests under compute-sanitizer; TOOL=synccheck picks another tool
 #   make test-racecheck  one call of each pipelined kernel under compute-sanitizer's racecheck
 #   make lint            ruff, mypy, clang-format and clang-tidy
@@ -45,7 +45,7 @@ test-asan: $(SETUP)
 	$(PYTHON) -m tools.asan $(HOST_TESTS) $(ARGS)
 
 test-bounds: $(SETUP)
-	$(PYTHON) -m tools.asan --emulate $(KERNEL_TESTS) tests/test_corrupt_calls.py $(ARGS)
+	$(PYTHON) -m tools.asan --emulate tests/test_corrupt_calls.py $(ARGS)
 
 # Without the caching allocator every tensor is an allocation of its own, whose ends can be checked.
 # torch's own scatter_add, in the references, reads past the end of an odd number of bf16.
