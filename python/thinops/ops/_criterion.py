@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from numbers import Real
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -297,12 +298,20 @@ class Criterion:
         )  # fmt: skip
 
     def scan_gradient(
-        self, logits: Tensor, target: Tensor, statistics: Tensor, **gradient: Tensor | None
+        self,
+        logits: Tensor,
+        target: Tensor,
+        statistics: Tensor,
+        incoming: Tensor | None,
+        factors: Tensor | None,
+        column_sums: Tensor | None,
     ) -> None:
-        """Scans the logits and overwrites them, given `incoming`, `factors` and `column_sums`."""
-        tensors = {"logits": logits, "statistics": statistics, **gradient, "target": target}
-        if self.group is None:
-            C.loss_scan_gradient(self.formula, **tensors)
-        else:
+        """Scans the logits, and overwrites them with their gradient."""
+        step = C.loss_scan_gradient
+        if self.group is not None:
             self.scan(logits, target, statistics)
-            C.loss_gradient(self.formula, dlogits=logits, **tensors)
+            step = partial(C.loss_gradient, dlogits=logits)
+        step(
+            self.formula, logits=logits, statistics=statistics,
+            incoming=incoming, factors=factors, column_sums=column_sums, target=target,
+        )  # fmt: skip

@@ -1,8 +1,9 @@
 """The linear loss's routes, each of which holds a bounded part of the logits.
 
 `sweep` takes chunks of rows. Per chunk it forms the gradient of the logits, and two more GEMMs form
-dx and add to an fp32 dweight. Backward only applies the incoming gradient. When all rows fit one
-chunk, that chunk is kept instead and the two GEMMs wait for backward, where they write the final
+dx and add to an fp32 dweight. Backward only applies the incoming gradient.
+
+`keep` is for rows that fit one chunk. The two GEMMs wait for backward, where they write the final
 dweight with no fp32 copy.
 
 `scan` keeps only the rows' statistics, and its backward forms the logits again.
@@ -21,8 +22,6 @@ from thinops.ops._layer import Layer
 
 _FP16_ROW_PEAK = 2.0**-4
 
-# The loss and z-loss; dlogits, dx, dweight and dbias, where stored; a factor that is still to be
-# applied: one for each row of dlogits if that is stored, and otherwise one for all in fp16.
 Outputs = tuple[Tensor | None, ...]
 
 
@@ -62,9 +61,38 @@ def _factors(criterion: Criterion, options: Options, x: Tensor, incoming: Tensor
     return factors / unscale, unscale
 
 
-def _new_stores(x: Tensor, weight: Tensor, keep: bool, *sums: bool) -> Outputs:
-    kept = _products.new_logits(x, x.shape[0], weight.shape[0]) if keep else None
-    return kept, *_products.new_sums(x, weight, *sums)
+def _form_dlogits(
+    dlogits: Tensor,
+    layer: Layer,
+    criterion: Criterion,
+    target: Tensor,
+    statistics: Tensor,
+    incoming: Tensor | None,
+    factors: Tensor | None,
+    dbias: Tensor | None,
+) -> Tensor | None:
+    """Also scans, and adds to dbias. Returns a factor for each row, if dlogits still lacks one."""
+    formula = criterion.formula
+    plain = formula.l2warp == 0 and formula.label_smoothing == 0 and criterion.group is None
+    if plain and dlogits.dtype == torch.bfloat16 and _layer.is_fused(layer, formula):
+        scales = statistics.new_empty(dlogits.shape[0])
+        C.linear_scan_gradient(
+            layer, formula, statistics=statistics, target=target, incoming=incoming,
+            factors=factors, dlogits=dlogits, row_scales=scales,
+        )  # fmt: skip
+        if dbias is not None:
+            C.loss_sum_rows(x=dlogits, factor=scales, out=dbias)
+        return scales
+    _products.form_logits(dlogits, *layer)
+    criterion.scan_gradient(dlogits, target, statistics, incoming, factors, dbias)
+    return None
+
+
+def _form_dx(dx: Tensor, dlogits: Tensor, weight: Tensor, scales: Tensor | None) -> None:
+    unscaled = dx if scales is None else torch.empty_like(dx, dtype=torch.float32)
+    _products.form_dx(unscaled, dlogits, weight)
+    if scales is not None:
+        C.loss_scale_rows(x=unscaled, factor=scales, out=dx)
 
 
 def fake_sweep(
@@ -78,22 +106,9 @@ def fake_sweep(
     options: Options,
 ) -> Outputs:
     losses = _criterion.new_losses(_criterion.new_statistics(x), options.reduction, with_z_loss)
-    rescaled = stores[0] or (any(stores) and x.dtype == torch.float16)
-    unscale = x.new_empty(x.shape[:1] if stores[0] else (), dtype=torch.float32)
-    return *losses, *_new_stores(x, weight, *stores), unscale if rescaled else None
-
-
-def _uses_exponentials(layer: Layer, criterion: Criterion, options: Options) -> bool:
-    """Whether the first GEMM can leave the gradient of the logits, but for a factor a row."""
-    plain = options.l2warp == 0 and options.label_smoothing == 0 and options.group is None
-    return plain and layer.x.dtype == torch.bfloat16 and _layer.is_fused(layer, criterion.formula)
-
-
-def _form_dx(dx: Tensor, dlogits: Tensor, weight: Tensor, scales: Tensor | None) -> None:
-    unscaled = dx if scales is None else torch.empty_like(dx, dtype=torch.float32)
-    _products.form_dx(unscaled, dlogits, weight)
-    if scales is not None:
-        C.loss_scale_rows(x=unscaled, factor=scales, out=dx)
+    rescaled = any(stores) and x.dtype == torch.float16
+    unscale = x.new_empty((), dtype=torch.float32) if rescaled else None
+    return *losses, *_products.new_sums(x, weight, *stores), unscale
 
 
 def sweep(
@@ -106,40 +121,31 @@ def sweep(
     with_z_loss: bool,
     options: Options,
 ) -> Outputs:
-    """The loss and, for the gradient `incoming` or 1, those gradients that `stores` asks for."""
-    layer, rows, classes = Layer(x, weight, bias), x.shape[0], weight.shape[0]
-    criterion = Criterion(classes, options, empty_mean_is_zero=True)
-    training = any(stores)
-    if not training and is_plain(options) and _layer.is_fused(layer, criterion.formula):
-        return *scan(x, weight, bias, budget, with_z_loss, options)[:2], *[None] * 5
-    statistics = _criterion.new_statistics(x)
-    kept, dx, dweight, dbias = _new_stores(x, weight, *stores)
-    factors, unscale = _factors(criterion, options, x, incoming) if training else (None, None)
-    exponentials = training and _uses_exponentials(layer, criterion, options)
-    row_scales = statistics.new_empty(rows) if exponentials else None
+    """The loss and z-loss; dx, dweight and dbias where `stores` asks for them; their fp16 factor.
 
-    size, buffer = rows, kept
-    if buffer is None:
-        size = _products.chunk_size(rows, _products.rows_within(budget, classes, x.itemsize))
-        buffer = _products.new_logits(x, size, classes)
-    per_row = (x, options.target, statistics, incoming, dx, row_scales)
-    for i, chunk in enumerate(_products.chunks(size, *per_row)):
-        inputs, target, scanned, chunk_incoming, chunk_dx, scales = chunk
-        logits = _products.first_rows(buffer, inputs)
-        gradient = {"incoming": chunk_incoming, "factors": factors}
-        if exponentials:
-            C.linear_scan_gradient(
-                Layer(inputs, weight, bias), criterion.formula,
-                statistics=scanned, target=target, dlogits=logits, row_scales=scales, **gradient,
-            )  # fmt: skip
-            if dbias is not None:
-                C.loss_sum_rows(x=logits, factor=scales, out=dbias)
-        else:
-            _products.form_logits(logits, inputs, weight, bias)
-            if training:
-                criterion.scan_gradient(logits, target, scanned, column_sums=dbias, **gradient)
-            else:
-                criterion.scan(logits, target, scanned)
+    The gradients are those for `incoming`, or for 1.
+    """
+    rows, classes = x.shape[0], weight.shape[0]
+    criterion = Criterion(classes, options, empty_mean_is_zero=True)
+    layer, training = Layer(x, weight, bias), any(stores)
+    if not training and is_plain(options) and _layer.is_fused(layer, criterion.formula):
+        return *scan(x, weight, bias, budget, with_z_loss, options)[:2], *[None] * 4
+    statistics = _criterion.new_statistics(x)
+    dx, dweight, dbias = _products.new_sums(x, weight, *stores)
+    factors, unscale = _factors(criterion, options, x, incoming) if training else (None, None)
+
+    size = _products.chunk_size(rows, _products.rows_within(budget, classes, x.itemsize))
+    buffer = _products.new_logits(x, size, classes)
+    for i, chunk in enumerate(_products.chunks(size, x, options.target, statistics, incoming, dx)):
+        inputs, target, scanned, chunk_incoming, chunk_dx = chunk
+        logits, layer = _products.first_rows(buffer, inputs), Layer(inputs, weight, bias)
+        if not training:
+            _products.form_logits(logits, *layer)
+            criterion.scan(logits, target, scanned)
+            continue
+        scales = _form_dlogits(
+            logits, layer, criterion, target, scanned, chunk_incoming, factors, dbias
+        )
         if dweight is not None:
             inputs = _counted_rows(inputs, target, options, scales, _room_for(inputs, chunk_dx))
             _products.form_dweight(dweight, logits, inputs, add=i > 0)
@@ -148,12 +154,48 @@ def sweep(
     sum_over_ranks(dx, criterion.group)
     losses = _criterion.new_losses(statistics, options.reduction, with_z_loss)
     criterion.reduce(statistics, *losses)
-    if kept is None:
-        return *losses, kept, dx, dweight, dbias, unscale
+    return *losses, dx, dweight, dbias, unscale
+
+
+def fake_keep(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    with_dbias: bool,
+    with_z_loss: bool,
+    options: Options,
+) -> Outputs:
+    statistics, rows, classes = _criterion.new_statistics(x), x.shape[0], weight.shape[0]
+    return (
+        *_criterion.new_losses(statistics, options.reduction, with_z_loss),
+        _products.new_logits(x, rows, classes),
+        statistics.new_empty(rows),
+        statistics.new_empty(classes) if with_dbias else None,
+    )
+
+
+def keep(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    with_dbias: bool,
+    with_z_loss: bool,
+    options: Options,
+) -> Outputs:
+    """The loss and z-loss; dlogits, and the factor that each of its rows lacks; dbias."""
+    rows, classes = x.shape[0], weight.shape[0]
+    criterion = Criterion(classes, options, empty_mean_is_zero=True)
+    statistics, dlogits = _criterion.new_statistics(x), _products.new_logits(x, rows, classes)
+    dbias = statistics.new_zeros(classes) if with_dbias else None
+    factors, unscale = _factors(criterion, options, x, None)
+    scales = _form_dlogits(
+        dlogits, Layer(x, weight, bias), criterion, options.target, statistics, None, factors, dbias
+    )
+    loss, z_loss = _criterion.new_losses(statistics, options.reduction, with_z_loss)
+    criterion.reduce(statistics, loss, z_loss)
     if unscale is not None:
-        row_scales, dbias = unscale.repeat(rows), None if dbias is None else dbias.mul_(unscale)
-    row_scales = statistics.new_ones(rows) if row_scales is None else row_scales
-    return *losses, kept, dx, dweight, dbias, row_scales
+        scales, dbias = unscale.repeat(rows), None if dbias is None else dbias.mul_(unscale)
+    return loss, z_loss, dlogits, statistics.new_ones(rows) if scales is None else scales, dbias
 
 
 def fake_from_kept(

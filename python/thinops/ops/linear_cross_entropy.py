@@ -15,9 +15,16 @@ from thinops.ops._products import finish_sums
 _SWEEP = Op(
     "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor? incoming, int budget, "
     "bool[] stores, bool with_z_loss, {group})"
-    " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+    " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     run=_head.sweep,
     fake=_head.fake_sweep,
+    group=Options,
+)
+_KEEP = Op(
+    "linear_cross_entropy_keep(Tensor x, Tensor weight, Tensor? bias, bool with_dbias, "
+    "bool with_z_loss, {group}) -> (Tensor, Tensor?, Tensor, Tensor, Tensor?)",
+    run=_head.keep,
+    fake=_head.fake_keep,
     group=Options,
 )
 _FROM_KEPT = Op(
@@ -64,25 +71,31 @@ def _where_counted(incoming: Tensor, options: Options) -> Tensor:
 
 
 def _gradients(ctx: Any, saved: tuple[Any, ...], incoming: Tensor, *_: None) -> Gradients:
-    (x, weight, bias, dlogits, *formed, unscale), options = _criterion.restore(ctx, saved)
-    if dlogits is None or ctx.needs_input_grad[2]:
-        incoming = _where_counted(incoming, options)
-    # A torch kernel runs first either way, and gives autograd's thread the CUDA context that its
-    # first GEMM would otherwise warn about.
-    missing = [want and t is None for want, t in zip(ctx.needs_input_grad, formed, strict=False)]
-    if dlogits is not None:
-        dx, dweight, dbias = _FROM_KEPT(dlogits, x, weight, incoming * unscale, missing, *options)
-        return (
-            dx,
-            dweight,
-            dbias if formed[2] is None else finish_sums(formed, incoming, x.dtype)[2],
-        )
-    if not any(missing):
+    (x, weight, bias, *formed, unscale), options = _criterion.restore(ctx, saved)
+    incoming, wanted = _where_counted(incoming, options), list(ctx.needs_input_grad[:3])
+    if not any(want and t is None for want, t in zip(wanted, formed, strict=True)):
         return finish_sums(formed, incoming if unscale is None else incoming * unscale, x.dtype)
-    stores = [False, *ctx.needs_input_grad[:3]]
-    inputs = (x, weight, bias, incoming.expand(x.shape[0]), ctx.budget, stores, False)
-    *formed, unscale = _SWEEP(*inputs, *options)[3:]
+    inputs = (x, weight, bias, incoming.expand(x.shape[0]), ctx.budget, wanted, False)
+    *formed, unscale = _SWEEP(*inputs, *options)[2:]
     return finish_sums(formed, unscale, x.dtype)
+
+
+def _save_kept(ctx: Any, inputs: tuple[Any, ...], output: _head.Outputs) -> None:
+    ctx.mark_non_differentiable(*[t for t in output[1:] if t is not None])
+    _criterion.save(ctx, inputs[:2] + output[2:], inputs[5:])
+
+
+def _kept_gradients(ctx: Any, saved: tuple[Any, ...], incoming: Tensor, *_: None) -> Gradients:
+    (x, weight, dlogits, scales, dbias), options = _criterion.restore(ctx, saved)
+    wanted = list(ctx.needs_input_grad[:3])
+    if wanted[2]:
+        incoming, wanted[2] = _where_counted(incoming, options), dbias is None
+    # A torch kernel runs first, and gives autograd's thread the CUDA context that its first GEMM
+    # would otherwise warn about.
+    gradients: Gradients = _FROM_KEPT(dlogits, x, weight, incoming * scales, wanted, *options)
+    if dbias is None:
+        return gradients
+    return *gradients[:2], *finish_sums([dbias], incoming, x.dtype)
 
 
 def _save_scan(ctx: Any, inputs: tuple[Any, ...], output: _head.Outputs) -> None:
@@ -99,6 +112,7 @@ def _scan_gradients(ctx: Any, saved: tuple[Any, ...], incoming: Tensor, *_: None
 
 
 _SWEEP.differentiate(_save, _gradients)
+_KEEP.differentiate(_save_kept, _kept_gradients)
 _SCAN.differentiate(_save_scan, _scan_gradients)
 
 
@@ -108,14 +122,14 @@ def _losses(layer: Layer, rows: int, budget: int, with_z_loss: bool, options: Op
     wanted = _layer.wanted_gradients(layer)
     limit = _products.rows_within(budget, weight.shape[0], x.dtype.itemsize)
     kept_rows = min(limit // 2, _FP16_KEPT_ROWS) if x.dtype == torch.float16 else limit
-    keep = any(wanted) and surely(rows <= kept_rows)
     # dweight and dbias mix the rows, so they wait for an incoming gradient that differs by row.
     later = options.reduction == "none"
+    if any(wanted) and surely(rows <= kept_rows):
+        return _KEEP(*layer, wanted[2] and not later, with_z_loss, *options)
     cramped = wanted[1] and limit < _FEWEST_CHUNK_ROWS and weight.numel() > _CACHED_ELEMENTS
-    if any(wanted) and not keep and (later or cramped) and _head.is_plain(options):
+    if any(wanted) and (later or cramped) and _head.is_plain(options):
         return _SCAN(*layer, budget, with_z_loss, *options)
-    dx, dweight, dbias = (want and not later for want in wanted)
-    stores = [keep, dx and not keep, dweight and not keep, dbias]
+    stores = [want and not later for want in wanted]
     return _SWEEP(*layer, None, budget, stores, with_z_loss, *options)
 
 
