@@ -122,6 +122,18 @@ def test_loss_scaling_keeps_tiny_fp16_gradients(device):
         assert_accurate("gradient", got.grad, wanted.grad, wanted.grad, noise=1e-4)
 
 
+@pytest.mark.parametrize("beta", BETAS)
+def test_subnormal_fp16_gradients_lose_only_their_last_rounding(device, beta):
+    student, teacher = pair((9,), 400, 16, torch.float16, device)
+    ours, exact = trainable(*student[:2]), trainable(*doubled(student[:2]))
+    options = {"beta": beta, "divisor": 2.0**16}
+    thinops.linear_divergence(*ours, *teacher[:2], **options).backward()
+    reference.linear_divergence(*exact, *doubled(teacher[:2]), **options).backward()
+    for got, wanted in zip(ours, exact, strict=True):
+        least = (wanted.grad.half() - wanted.grad).norm()
+        assert (got.grad - wanted.grad).norm() < 1.1 * least
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
