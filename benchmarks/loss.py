@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import thinops
+from benchmarks.conv import host_microseconds
 from benchmarks.harness import Bench, Case, Ceiling, describe_failure, relative_error, with_backward
 from thinops.reference import loss as reference
 
@@ -19,7 +20,7 @@ Loss = Callable[[], Tensor]
 Losses = dict[str, Loss | None]
 
 REFERENCE_ROWS = 2048
-IN_TURNS, TURNS = "time over ceiling, in turns", 3
+TURNS = 3
 
 
 @functools.cache
@@ -161,11 +162,11 @@ def products(x: Tensor, weight: Tensor, count: int) -> Callable[[], None]:
     return run
 
 
-def ratio_in_turns(bench: Bench, call: Callable, ceiling: Callable) -> float:
+def ratio_in_turns(bench: Bench, call: Callable, other: Callable) -> float:
     """A GPU slows down under sustained GEMMs, which favours whichever is timed first."""
-    ceiling()
+    other()
     marks = []
-    for function in (call, *[ceiling, call] * TURNS):
+    for function in (call, *[other, call] * TURNS):
         function()
         marks.append(
             torch.cuda.current_stream().record_event(torch.cuda.Event(True))
@@ -206,7 +207,12 @@ def compare_passes(
         gemms, extra = products(x, weight, count), {}
 
         def check(results: Tensor | Sequence[Tensor]) -> float:
-            extra[IN_TURNS] = ratio_in_turns(bench, call, gemms)
+            extra["time over ceiling, in turns"] = ratio_in_turns(bench, call, gemms)
+            if "quack" in others and bench.wants_peer("quack"):
+                with contextlib.suppress(Exception):  # timing the peers reports a failure
+                    extra["time over quack, in turns"] = ratio_in_turns(
+                        bench, call, others["quack"]
+                    )
             if isinstance(results, Tensor):
                 return relative_error(results, expected[0])
             extra.update(errors_of(bench, steps, expected))
@@ -286,8 +292,20 @@ def divergence(bench: Bench, case: Case) -> None:
     compare_passes(bench, ours, peers, (x, weight), expected_sum(part, (x, weight)), (4, 2))
 
 
+def call_overhead(bench: Bench, case: Case) -> None:
+    x, target, weight = random_layer(bench, case)
+    ours, eager = (
+        host_microseconds(bench, with_backward(loss, (x, weight)), calls=50)
+        for loss in (
+            lambda: thinops.linear_cross_entropy(x, target, weight),
+            lambda: eager_linear_loss(x, target, weight, None),
+        )
+    )
+    bench.note(f"linear loss, forward+backward: {ours:.0f} us a call, and eager {eager:.0f}")
+
+
 def run(bench: Bench) -> None:
-    sizes = [(8192, 120000), (512, 120000), (16384, 32000), (8192, 50257), (4096, 262144)]
+    sizes = [(8192, 128256), (512, 120000), (16384, 32000), (8192, 50257), (4096, 262144)]
     for case in bench.cases(
         "logits", gpu=[{"N": n, "V": v} for n, v in sizes], cpu=[{"N": 128, "V": 8000}]
     ):
@@ -307,6 +325,8 @@ def run(bench: Bench) -> None:
     tiny = {"N": 64, "V": 1000, "H": 64}
     for case in bench.cases("linear", gpu=heads, cpu=[tiny | {"bias": True}]):
         linear(bench, case)
+    for case in bench.cases("host", gpu=[tiny], cpu=[tiny]):
+        call_overhead(bench, case)
 
     policy = {"N": 16384, "V": 151936, "H": 4096}
     for case in bench.cases("log_probs", gpu=[policy], cpu=[tiny]):
