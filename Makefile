@@ -3,6 +3,7 @@
 #
 #   make bench           the benchmarks, on the GPU if there is one
 #   make test            the tests; ARGS=--require-gpu fails where it would skip
+#   make test-portable   the same on a GPU, built for compute capability 8.0 and its PTX alone
 #   make test-emulated   the CUDA kernels' tests, on the CPU
 #   make test-asan       the C code's tests under AddressSanitizer and UBSan
 #   make test-bounds     corrupt calls of the CPU and emulated CUDA kernels, under AddressSanitizer
@@ -22,10 +23,11 @@ TOOL = memcheck
 KERNEL_TESTS = -k 'sm80 or sm90' -m 'not gpu and not large and not slow'
 HOST_TESTS = -k 'not (sm80 or sm90 or compile or opcheck or tracing)' -m 'not gpu and not large and not slow'
 
-.PHONY: setup build bench test test-emulated test-asan test-bounds test-memcheck test-racecheck lint clean
+.PHONY: setup build bench test test-portable test-emulated test-asan test-bounds test-memcheck \
+    test-racecheck lint clean
 
 # Idle OpenMP threads would otherwise spin on the cores of the other pytest workers.
-test test-emulated test-asan test-bounds: export OMP_WAIT_POLICY ?= passive
+test test-portable test-emulated test-asan test-bounds: export OMP_WAIT_POLICY ?= passive
 
 setup: $(SETUP)
 
@@ -37,6 +39,12 @@ bench: build
 
 test: build
 	$(PYTHON) -m pytest $(ARGS)
+
+# THINOPS_PATH=sm80 alone would run the portable kernels as they were compiled for Hopper.
+test-portable: export TORCH_CUDA_ARCH_LIST = 8.0+PTX
+test-portable: $(SETUP)
+	$(PYTHON) -m tools.extension
+	$(PYTHON) -m pytest --require-gpu $(ARGS)
 
 test-emulated: $(SETUP)
 	$(PYTHON) -m pytest --emulate $(KERNEL_TESTS) --ignore tests/test_corrupt_calls.py $(ARGS)
