@@ -70,6 +70,7 @@ void bulk_add_floats(void *to, uint32_t from, uint32_t bytes);
 
 // products.cpp
 void mma(bool half, float *d, const uint32_t *a, uint32_t b0, uint32_t b1);
+void mma_tf32(float *d, const uint32_t *a, uint32_t b0, uint32_t b1);
 void load_matrices(uint32_t *out, uint32_t address, bool transpose);
 void store_matrices(uint32_t address, const uint32_t *in, bool transpose);
 uint32_t transpose_matrix(uint32_t pair);

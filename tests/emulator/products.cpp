@@ -78,6 +78,34 @@ void mma(bool half, float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
   for_warp(half ? mma_for_warp<true> : mma_for_warp<false>, &mine, sizeof mine);
 }
 
+static void mma_tf32_for_warp(const Offer *offers) {
+  __m128 b[8][4];  // for each k and pair of columns, as a lane's accumulators need them
+  for (int k = 0; k < 8; k++) {
+    for (int pair = 0; pair < 4; pair++) {
+      const int even = offered<Fragments>(offers, pair * 8 + k % 4).b[k / 4];
+      const int odd = offered<Fragments>(offers, pair * 8 + 4 + k % 4).b[k / 4];
+      b[k][pair] = (__m128)_mm_setr_epi32(even, odd, even, odd);
+    }
+  }
+  for (int row = 0; row < 8; row++) {
+    __m128 sums[4];
+    for (int pair = 0; pair < 4; pair++)
+      sums[pair] = _mm_loadu_ps(offered<Fragments>(offers, row * 4 + pair).d);
+    for (int k = 0; k < 8; k++) {
+      const uint32_t *a = offered<Fragments>(offers, row * 4 + k % 4).a + k / 4 * 2;
+      const __m128 left = (__m128)_mm_setr_epi32(a[0], a[0], a[1], a[1]);
+      for (int pair = 0; pair < 4; pair++) sums[pair] = _mm_fmadd_ps(left, b[k][pair], sums[pair]);
+    }
+    for (int pair = 0; pair < 4; pair++)
+      _mm_storeu_ps(offered<Fragments>(offers, row * 4 + pair).d, sums[pair]);
+  }
+}
+
+void mma_tf32(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
+  const Fragments mine = {d, {a[0], a[1], a[2], a[3]}, {b0, b1}};
+  for_warp(mma_tf32_for_warp, &mine, sizeof mine);
+}
+
 // A lane's row of one of four 8 x 8 matrices, and its own two elements of each.
 struct MatrixRows {
   uint16_t *row, *elements;
