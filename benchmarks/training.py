@@ -3,12 +3,15 @@
 The model has the shape of Llama 3.2 1B and random bf16 weights. A step is the forward, the backward
 and fused AdamW. Its memory is counted above the weights and the optimiser's state. Where Liger
 is installed, a second pass times it against thinops with Liger's norms, rotary and MLP.
+
+The sparse section has checkpointing, and times `sparse=` against dense attention.
 """
 
 import copy
 import functools
 import gc
 import importlib.util
+import math
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -19,7 +22,9 @@ from torch import Tensor
 import thinops
 from benchmarks.harness import Bench, Case, relative_error
 from benchmarks.timing import Call
+from thinops.reference import nsa
 
+CHECKED_ROWS = 32
 MODELS = {
     "1B": (128256, 2048, 8192, 16, 32, 8),
     "tiny": (512, 64, 128, 2, 4, 2),
@@ -63,7 +68,12 @@ def step(model: Any, optimiser: Any, batch: dict[str, Tensor]) -> tuple[Tensor, 
 
 
 def stepper(
-    plain: Any, batch: dict[str, Tensor], *, with_thinops: bool = False, liger: Any = None
+    plain: Any,
+    batch: dict[str, Tensor],
+    *,
+    with_thinops: bool = False,
+    liger: Any = None,
+    sparse: Case | None = None,
 ) -> Callable[[], tuple[Tensor, Tensor]]:
     """A step of a copy of `plain` that is made on the first call. With both, the loss is ours."""
     from transformers.models.llama import modeling_llama as llama
@@ -79,7 +89,7 @@ def stepper(
                 )
                 rotary = llama.apply_rotary_pos_emb
         if with_thinops:
-            thinops.compat.patch_transformers(model)
+            thinops.compat.patch_transformers(model, sparse=sparse)
         return model, torch.optim.AdamW(model.parameters(), 1e-5, fused=True), rotary
 
     def call() -> tuple[Tensor, Tensor]:
@@ -117,6 +127,51 @@ def compare_steps(bench: Bench, case: Case) -> None:
         compare("step with Liger's norms, rotary and MLP", ours, {"Liger": theirs})
 
 
+def _first_layers_error(plain: Any, tokens: Tensor, sparse: Case) -> float:
+    """Of its attention's last rows, against the references. No dense model could check a step."""
+    from transformers.models.llama import modeling_llama as llama
+
+    model = thinops.compat.patch_transformers(copy.deepcopy(plain.model), sparse=sparse)
+    layer, length = model.layers[0].self_attn, tokens.shape[1]
+    x = model.layers[0].input_layernorm(model.embed_tokens(tokens))
+    tables = model.rotary_emb(x, torch.arange(length, device=x.device)[None])
+    q, k, v = (
+        f(x).unflatten(2, (-1, layer.head_dim)) for f in (layer.q_proj, layer.k_proj, layer.v_proj)
+    )
+    q, k = llama.apply_rotary_pos_emb(q, k, *tables, unsqueeze_dim=2)
+    size, counts = sparse["block_size"], sparse["block_counts"]
+    # Random weights score many blocks alike, so rounding decides the choice, and it must be shared.
+    means = thinops.nsa.pool(k, block_size=size)
+    chosen = thinops.nsa.topk(q, means, block_counts=counts, block_size=size)[:, -CHECKED_ROWS:]
+    o = nsa.select(q[:, -CHECKED_ROWS:].float(), k.float(), v.float(), chosen, block_size=size)
+    ours = layer(x, tables, None)[0][:, -CHECKED_ROWS:]
+    return relative_error(ours, layer.o_proj(o.flatten(2).to(x.dtype)))
+
+
+def compare_sparse_steps(bench: Bench, case: Case) -> None:
+    gc.collect()
+    plain = build(case["model"], bench.device)
+    plain.gradient_checkpointing_enable({"use_reentrant": False})
+    batch = random_batch(case, plain.config.vocab_size, bench.device)
+    sparse = {name: case[name] for name in ("block_counts", "block_size")}
+    liger = bench.optional("liger_kernel.transformers")
+
+    @torch.no_grad()
+    def check(results: tuple[Tensor, Tensor]) -> float:
+        finite = all(x.isfinite().all() for x in results)
+        return _first_layers_error(plain, batch["input_ids"], sparse) if finite else math.inf
+
+    bench.compare(
+        "step with Liger's norms, rotary and MLP" if liger else "step",
+        stepper(plain, batch, with_thinops=True, liger=liger, sparse=sparse),
+        check=check,
+        peers={
+            "thinops, dense": stepper(plain, batch, with_thinops=True, liger=liger),
+            "Liger, dense": liger and stepper(plain, batch, liger=liger),
+        },
+    )
+
+
 def run(bench: Bench) -> None:
     if not importlib.util.find_spec("transformers"):
         bench.note("is left out, since transformers is not installed")
@@ -125,3 +180,6 @@ def run(bench: Bench) -> None:
     gpu = [{"model": "1B", **batch} for batch in batches]
     cpu = [{"model": "tiny", "B": 1, "T": 64, "documents": 2}]
     bench.run_cases("transformers", compare_steps, gpu=gpu, cpu=cpu)
+    gpu = [{"model": "1B", "B": 1, "T": 65536, "block_counts": 32, "block_size": 64}]
+    cpu = [{"model": "tiny", "B": 1, "T": 128, "block_counts": 4, "block_size": 16}]
+    bench.run_cases("sparse", compare_sparse_steps, gpu=gpu, cpu=cpu)

@@ -14,10 +14,12 @@ from transformers import (
     PreTrainedModel,
 )
 
+from thinops.compat._transformers import _sparse
 from thinops.compat._transformers._call import NAME, PACKING, packing_in
-from thinops.compat._transformers._errors import refuse
+from thinops.compat._transformers._errors import refuse, refuse_sparse
 from thinops.compat._transformers._masks import Mask, describe_mask
 from thinops.compat._transformers._paged import is_paged, read_pages
+from thinops.compat._transformers._tokens import checked_causal
 from thinops.ops.attention import attention
 
 
@@ -115,10 +117,16 @@ def attend(
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "dropout_p": dropout}
     options["sinks"] = s_aux if sinks is None else sinks[..., 0].transpose(1, 2)
+    if (sparsity := getattr(module, "_thinops_sparsity", None)) is not None:
+        _sparse.check(q, v, options)
+        if position_bias is not None or indices is not None:
+            refuse_sparse("a position bias or an indexer")
     if is_paged(extras):
         if position_bias is not None or indices is not None:
             refuse("a position bias or an indexer over a paged cache")
         k, v, paging = read_pages(module, k, v, extras)
+        if sparsity is not None:
+            return _sparse.attend_packed(sparsity, q, k, v, paging["cu_seqlens"], options), None
         return _attention(q, k, v, **paging, **options).contiguous(), None
     packing = packing_in(extras)
     if mask is None and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
@@ -127,6 +135,11 @@ def attend(
         mask = mask.with_documents(packing)
         if extras.get("block_indices") is not None:
             refuse("the argument block_indices")
+    if sparsity is not None:
+        o = _sparse.attend(sparsity, checked_causal(mask, k.shape[1]), q, key, v, options)
+        if o is not None:
+            return o.contiguous(), None
+    if isinstance(mask, Mask):
         if indices is None:
             return _attend_described(mask, q, k, v, position_bias, **options).contiguous(), None
         mask = _only(indices, mask)
@@ -146,7 +159,7 @@ def _uses_the_interface(module: Any) -> bool:
     return any(hasattr(sys.modules.get(name), "ALL_ATTENTION_FUNCTIONS") for name in sources)
 
 
-def _replaceable(model: nn.Module) -> list[Any]:
+def replaceable(model: nn.Module) -> list[Any]:
     """The configs to switch. Image and sound encoders beside a text model keep their attention."""
     parts = [(module, config) for module in model.modules() for config in _configs(module).values()]
     configs = [config for module, config in parts if _uses_the_interface(module)]
@@ -154,7 +167,7 @@ def _replaceable(model: nn.Module) -> list[Any]:
 
 
 def check(model: Any) -> None:
-    if not _replaceable(model):
+    if not replaceable(model):
         refuse(f"{type(model).__name__}, which does not use transformers' attention interface")
 
 
@@ -163,7 +176,7 @@ def patch(model: Any) -> None:
     for module in model.modules():
         for name, config in _configs(module).items():
             vars(module)[name] = copy.deepcopy(config, copies)
-    for config in (model.config, *_replaceable(model)):
+    for config in (model.config, *replaceable(model)):
         config._attn_implementation_internal = NAME  # the property would set its sub-configs too
 
 

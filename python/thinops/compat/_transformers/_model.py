@@ -5,11 +5,12 @@ import inspect
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from thinops.compat._transformers import _attention, _documents, _head, _loss
+from thinops.compat._transformers import _attention, _cache, _documents, _head, _layers, _loss
 from thinops.compat._transformers._call import NAME, Call, packing_in, thread
 from thinops.compat._transformers._deferred import formed
 from thinops.compat._transformers._errors import refuse
@@ -21,6 +22,8 @@ from thinops.compat._transformers._trainer import SMOOTHING
 
 class Patch:
     """Lives in the model, so a copy or a pickle has its own, and unpickling imports this module."""
+
+    sparse_layers: tuple[int, ...] = ()
 
     def __init__(self, model: Any, inner: Any, loss: bool) -> None:
         """`inner` is what had replaced the class's forward before us, if anything."""
@@ -48,6 +51,9 @@ class Patch:
             if has_labels and (model.training if skip is None else skip):
                 _defer_logits(model, call, own_loss=smoothing is not None)
         _check_caches(given)
+        if self.sparse_layers and not torch.is_grad_enabled():
+            for cache in _caches(given):
+                call.cache_layers = _cache.with_means(cache, self.sparse_layers)
 
         outer, thread.call = thread.call, call
         try:
@@ -147,12 +153,20 @@ def _replicate(model: Any) -> Any:
 PreTrainedModel.thinops_forward = property(_bound_forward)
 
 
-def patch(model: Any, *, attention: bool, loss: bool) -> None:
+def patch(model: Any, *, attention: bool, loss: bool, sparse: Any) -> None:
     if attention:
         _attention.check(model)
+        chosen = _layers.choose(model, _attention.replaceable(model), sparse)
         _attention.patch(model)
+        _layers.mark(model, chosen)
     if loss := loss and _loss.applies(model):
         _loss.patch(model)
+    _patch_forward(model, loss)
+    if attention:
+        model._thinops.sparse_layers = tuple(module.layer_idx for module in chosen)
+
+
+def _patch_forward(model: Any, loss: bool) -> None:
     if "_thinops" in vars(model):
         model._thinops.loss |= loss
         return
