@@ -85,9 +85,8 @@ def test_flash_attention_3(device):
     parts = zip(*(thinops.attention(q, *kv, return_lse=True) for kv in halves), strict=True)
     o, _ = flash_attn_3.flash_attn_combine(*map(torch.stack, parts))
     assert_close([o], [thinops.attention(q, k, v)])
-    for name, value in {"qv": q, "k_descale": q, "attention_chunk": 8}.items():
-        with pytest.raises(NotImplementedError, match=name):
-            flash_attn_3.flash_attn_func(q, k, v, **{name: value})
+    with pytest.raises(NotImplementedError, match="k_descale"):
+        flash_attn_3.flash_attn_func(q, k, v, k_descale=q)
 
 
 def test_padding_round_trip():

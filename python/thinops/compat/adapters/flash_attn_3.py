@@ -4,12 +4,13 @@ The maximum lengths, `num_splits`, `pack_gqa`, `sm_margin` and `scheduler_metada
 thinops has no use for.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from thinops._checks import check_tensor
+from thinops._checks import check_count, check_heads, check_tensor
 from thinops.compat.adapters.flash_attn_attention import (
     Window,
     as_batch,
@@ -18,15 +19,33 @@ from thinops.compat.adapters.flash_attn_attention import (
     unpack,
 )
 from thinops.compat.adapters.flash_attn_cache import Cache, Rotary, Step, attend_to_cache
+from thinops.compat.adapters.flash_attn_chunks import attend_in_chunks, without_unused_queries
 from thinops.ops.attention import attend
 from thinops.ops.merge_attention import merge_attention
 
 
-def _refuse(attention_chunk: int, *descales: Tensor | None, **tensors: Tensor | None) -> None:
-    given = [name for name, x in tensors.items() if x is not None]
-    given += [f"{name}_descale" for name, x in zip("qkv", descales, strict=True) if x is not None]
-    if given or attention_chunk:
-        raise NotImplementedError(f"{given[0] if given else 'attention_chunk'} is not supported")
+def _check(q: Tensor, qv: Tensor | None, chunk: int, *descales: Tensor | None) -> None:
+    for name, x in zip("qkv", descales, strict=True):
+        if x is not None:
+            raise NotImplementedError(f"{name}_descale is not supported")
+    check_count("attention_chunk", chunk)
+    if qv is not None:
+        check_tensor("q", q)
+        check_tensor("qv", qv)
+        if qv.shape[:-1] != q.shape[:-1] or qv.dtype != q.dtype:
+            raise ValueError(
+                f"qv must be like q but for its head size, got {qv.dtype} {tuple(qv.shape)}"
+            )
+
+
+def _attend(qv: Tensor | None, chunk: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    """With `qv` a logit is q.k + qv.v, and the default scale is that of the two head sizes' sum."""
+    if qv is not None:
+        check_heads(q, k, v)
+        if qv.shape[-1] != v.shape[-1]:
+            raise ValueError(f"qv must have v's head size {v.shape[-1]}, got {qv.shape[-1]}")
+        q, k = torch.cat([q, qv.reshape(*q.shape[:3], v.shape[3])], 3), torch.cat([k, v], 3)
+    return attend_in_chunks(q, k, v, chunk, **options) if chunk else attend(q, k, v, **options)
 
 
 def _results(result: Any, packed: bool) -> Any:
@@ -55,9 +74,10 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    _refuse(attention_chunk, q_descale, k_descale, v_descale, qv=qv)
-    result = attend(
-        q, k, v, cu_seqlens=None, deterministic=bool(deterministic), return_lse=return_attn_probs,
+    _check(q, qv, attention_chunk, q_descale, k_descale, v_descale)
+    result = _attend(
+        qv, attention_chunk, q, k, v, cu_seqlens=None,
+        deterministic=bool(deterministic), return_lse=return_attn_probs,
         **score_options(softmax_scale, causal, window_size, softcap),
     )  # fmt: skip
     return _results(result, packed=False)
@@ -115,9 +135,12 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    _refuse(attention_chunk, q_descale, k_descale, v_descale, qv=qv, seqused_q=seqused_q)
-    result = attend(
-        *as_batch(q, k, v), cu_seqlens=(cu_seqlens_q, cu_seqlens_k), key_lengths=seqused_k,
+    _check(q, qv, attention_chunk, q_descale, k_descale, v_descale)
+    offsets = cu_seqlens_q, cu_seqlens_k
+    if seqused_q is not None:
+        offsets, seqused_k = without_unused_queries(*offsets, seqused_q, seqused_k)
+    result = _attend(
+        qv, attention_chunk, *as_batch(q, k, v), cu_seqlens=offsets, key_lengths=seqused_k,
         deterministic=bool(deterministic), return_lse=return_attn_probs,
         **score_options(softmax_scale, causal, window_size, softcap),
     )  # fmt: skip
@@ -156,13 +179,14 @@ def flash_attn_with_kvcache(
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    _refuse(attention_chunk, q_descale, k_descale, v_descale, qv=qv)
+    _check(q, qv, attention_chunk, q_descale, k_descale, v_descale)
     return attend_to_cache(
         Step(q, k, v, cu_seqlens_q, cu_seqlens_k_new),
         Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table),
         Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens),
         score_options(softmax_scale, causal, window_size, softcap),
         return_softmax_lse,
+        functools.partial(_attend, qv, attention_chunk),
     )
 
 

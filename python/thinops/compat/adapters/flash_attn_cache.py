@@ -1,5 +1,6 @@
 """`flash_attn_with_kvcache`: turns and stores a step's keys, then attends to the cache."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -84,7 +85,7 @@ def _check(step: Step, cache: Cache, rotary: Rotary) -> int:
     return count
 
 
-def _store(cache: Cache, k: Tensor, v: Tensor, sequence: Tensor, position: Tensor) -> None:
+def store(cache: Cache, k: Tensor, v: Tensor, sequence: Tensor, position: Tensor) -> None:
     """Writes [tokens, H, D] rows. Those with no place, such as a padded batch's, are dropped."""
     entries, size = cache.k.shape[:2]
     entry, capacity = sequence if cache.rows is None else cache.rows[sequence], size
@@ -106,7 +107,13 @@ def _store(cache: Cache, k: Tensor, v: Tensor, sequence: Tensor, position: Tenso
         old[place] = new[source].where(any_placed, old[place])
 
 
-def _attend(q: Tensor, cu_q: Tensor | None, cache: Cache, options: dict[str, Any]) -> Any:
+def _attend(
+    attend: Callable[..., Any],
+    q: Tensor,
+    cu_q: Tensor | None,
+    cache: Cache,
+    options: dict[str, Any],
+) -> Any:
     """Gives o and lse as `attend` does, for a q that is packed only if it has offsets."""
     k, v, ends, rows, leftpad, table = cache
     assert isinstance(ends, Tensor)
@@ -138,7 +145,12 @@ def _attend(q: Tensor, cu_q: Tensor | None, cache: Cache, options: dict[str, Any
 
 @torch.no_grad()
 def attend_to_cache(
-    step: Step, cache: Cache, rotary: Rotary, options: dict[str, Any], return_lse: bool
+    step: Step,
+    cache: Cache,
+    rotary: Rotary,
+    options: dict[str, Any],
+    return_lse: bool,
+    attend: Callable[..., Any] = attend,
 ) -> Any:
     """`options` come from `score_options`."""
     count = _check(step, cache, rotary)
@@ -161,9 +173,11 @@ def attend_to_cache(
         if cu_k is not None:  # rows past the last offset have no place
             position = position.where(index < cu_k.diff()[sequence], -1)
         sequence = sequence.expand_as(position).flatten()
-        _store(cache, k.flatten(0, -3), v.flatten(0, -3), sequence, position.flatten())
+        store(cache, k.flatten(0, -3), v.flatten(0, -3), sequence, position.flatten())
         ends = ends + (k.shape[1] if cu_k is None else cu_k.diff())
-    result = _attend(q, cu_q, cache._replace(ends=ends), options | {"return_lse": return_lse})
+    result = _attend(
+        attend, q, cu_q, cache._replace(ends=ends), options | {"return_lse": return_lse}
+    )
     if return_lse:
         o, lse = result
         return in_flash_order(o, lse, packed=cu_q is not None)
