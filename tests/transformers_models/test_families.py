@@ -156,14 +156,36 @@ def test_keywords_for_others_are_ignored():
     assert_same(step(patched, tokens, **extra), step(plain, tokens))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
-def test_continuous_batching(place, kind):
+@pytest.mark.parametrize(
+    ("kind", "page", "graphs", "tabled"),
+    [
+        ("llama", 16, False, True),
+        ("llama", 16, True, True),
+        ("llama", 8, False, False),
+        ("gemma2", 256, False, False),
+        ("gpt_oss", 256, False, False),
+    ],
+)
+def test_continuous_batching(place, monkeypatch, kind, page, graphs, tabled):
+    tables = []
+
+    def attention(*inputs, **options):
+        tables.append("page_table" in options)
+        return thinops.attention(*inputs, **options)
+
+    monkeypatch.setattr("thinops.compat._transformers._attention.attention", attention)
     patched, plain = (model.eval() for model in pair(kind, place))
-    prompts = [random_tokens("cpu", 1, length)[0].tolist() for length in (3, 21, 9)]
+    prompts = [random_tokens("cpu", 1, length)[0].tolist() for length in (3, 21, 13)]
     options = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
-    limits = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16)
+    name = (
+        "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+    )
+    limits = transformers.ContinuousBatchingConfig(
+        num_blocks=32, max_batch_tokens=16, use_cuda_graph=graphs, **{name: page}
+    )
     results = patched.generate_batch(prompts, options, limits, progress_bar=False)
     assert patched.config._attn_implementation == "thinops" and len(results) == 3
+    assert any(tables) == tabled
     for result in results.values():
         prompt = torch.tensor([result.prompt_ids], device=place)
         expected = plain.generate(prompt, max_new_tokens=6, do_sample=False)[0, -6:]

@@ -71,10 +71,8 @@ def test_training(place, kind, masked, given):
     tokens = random_tokens(place, length=121)
     with Operations() as seen:
         ours = step(patched, tokens)
-    assert (
-        121,
-        121,
-    ) not in seen.shapes and patched.state_dict().keys() == plain.state_dict().keys()
+    assert (121, 121) not in seen.shapes
+    assert patched.state_dict().keys() == plain.state_dict().keys()
     assert_same(ours, step(plain, tokens))
     plain.config.masked_layers = []
     assert abs(step(plain, tokens)["loss"] - ours["loss"]) > 1e-3

@@ -14,7 +14,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from thinops.compat._transformers import _sparse
+from thinops.compat._transformers import _indexer, _sparse
 from thinops.compat._transformers._call import NAME, PACKING, packing_in
 from thinops.compat._transformers._errors import refuse, refuse_sparse
 from thinops.compat._transformers._masks import Mask, describe_mask
@@ -109,6 +109,7 @@ def attend(
     indices: Tensor | None = None,
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
+    block_indices: Any = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B, heads, T, D] and gives [B, T, heads, D]. The mask alone decides the window."""
@@ -122,19 +123,24 @@ def attend(
         if position_bias is not None or indices is not None:
             refuse_sparse("a position bias or an indexer")
     if is_paged(extras):
-        if position_bias is not None or indices is not None:
+        if position_bias is not None or indices is not None or block_indices is not None:
             refuse("a position bias or an indexer over a paged cache")
-        k, v, paging = read_pages(module, k, v, extras)
+        k, v, paging = read_pages(module, k, v, extras, gather=sparsity is not None)
         if sparsity is not None:
             return _sparse.attend_packed(sparsity, q, k, v, paging["cu_seqlens"], options), None
         return _attention(q, k, v, **paging, **options).contiguous(), None
     packing = packing_in(extras)
+    if isinstance(block_indices, _indexer.Index):
+        mask = mask if block_indices.mask is None else block_indices.mask
+    elif block_indices is not None:
+        refuse("the argument block_indices")
     if mask is None and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
         mask = Mask((len(q), 1, q.shape[1], k.shape[1]), q.dtype, q.device)
     if isinstance(mask, Mask):
         mask = mask.with_documents(packing)
-        if extras.get("block_indices") is not None:
-            refuse("the argument block_indices")
+    if block_indices is not None:
+        mask = checked_causal(mask, k.shape[1])
+        return _indexer.attend(module.indexer, block_indices, mask, q, k, v, options), None
     if sparsity is not None:
         o = _sparse.attend(sparsity, checked_causal(mask, k.shape[1]), q, key, v, options)
         if o is not None:
@@ -178,6 +184,7 @@ def patch(model: Any) -> None:
             vars(module)[name] = copy.deepcopy(config, copies)
     for config in (model.config, *replaceable(model)):
         config._attn_implementation_internal = NAME  # the property would set its sub-configs too
+    _indexer.rebind(model)
 
 
 AttentionInterface.register(NAME, attend)

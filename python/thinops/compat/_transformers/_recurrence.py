@@ -64,6 +64,8 @@ def other_layers(config: Any) -> tuple[str, str] | None:
     """Their name for a message, and the module that defines the config."""
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
     source = type(config).__module__
+    if source.endswith("configuration_minimax_m3_vl"):  # its indexer is ours too
+        return None
     if others := sorted({kind for kind in kinds if kind not in _ATTENTION + _TOKENWISE}):
         return f"layers of type {', '.join(others)}", source
     if source.endswith("configuration_blt"):
