@@ -224,7 +224,8 @@ def judge(kind: str) -> tuple[str, list[str]]:
     if "thinops::attention" not in calls.names:
         return "not built", ["no layer ran our attention"]
     verdict = "accepted"
-    remarks = [] if "thinops::linear_cross_entropy" in calls.names else ["forms the logits"]
+    fused = any(name.startswith("thinops::linear_cross_entropy") for name in calls.names)
+    remarks = [] if fused else ["forms the logits"]
     for check, ours in (
         (train, patched),
         (padded, patched),

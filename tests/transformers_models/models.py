@@ -108,3 +108,8 @@ class Operations(TorchDispatchMode):
         if torch.is_tensor(result):
             self.shapes.add(tuple(result.shape[-2:]))
         return result
+
+    @property
+    def linear_losses(self):
+        """The forward calls, by whichever route."""
+        return sum("::linear_cross_entropy" in x and "backward" not in x for x in self.names)

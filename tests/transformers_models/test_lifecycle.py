@@ -26,7 +26,7 @@ def assert_patched_and_right(patched, plain):
     tokens = random_tokens("cpu")
     with Operations() as seen:
         assert patched(tokens, labels=tokens).logits is None
-    assert {"thinops::attention", "thinops::linear_cross_entropy"} <= set(seen.names)
+    assert "thinops::attention" in seen.names and seen.linear_losses == 1
     assert_same(step(patched, tokens), step(plain, tokens))
 
 

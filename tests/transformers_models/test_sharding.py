@@ -60,7 +60,7 @@ def test_head_in_accelerates_group_with_mixed_precision(shard):
     with Operations() as seen:
         patched(tokens, labels=tokens).loss.backward()
     ours = patched.lm_head.weight.grad.full_tensor()
-    assert "thinops::linear_cross_entropy" in seen.names
+    assert seen.linear_losses == 1
     theirs = step(plain, tokens)["lm_head.weight"]
     assert (ours - theirs).norm() < 0.05 * theirs.norm()
 

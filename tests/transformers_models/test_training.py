@@ -63,7 +63,7 @@ def test_neither_scores_nor_logits_are_formed(attention, loss):
     with Operations() as seen:
         output = model(tokens, labels=tokens)
     assert seen.names.count("thinops::attention") == 2 * attention
-    assert seen.names.count("thinops::linear_cross_entropy") == loss
+    assert seen.linear_losses == loss
     assert ((19, 19) not in seen.shapes) == attention
     assert ((19, VOCABULARY) not in seen.shapes) == loss == (output.logits is None)
 
