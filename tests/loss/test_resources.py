@@ -5,7 +5,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import thinops
-from tests.loss.helpers import budget_for, head
+from tests.loss.helpers import budget_for, head, pair
 
 ROWS, CLASSES, WIDTH = 64, 1000, 512
 
@@ -51,6 +51,17 @@ def test_no_grad_holds_only_the_budget():
 
 def test_frozen_head_allocates_nothing_larger_than_dx():
     assert profiled(train=["x"])[1] == ROWS * WIDTH * 4
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_divergence_holds_only_the_budget(train):
+    (x, weight, _), teacher = pair((ROWS,), CLASSES, 8, torch.float32, "cpu")
+    budget = budget_for(40, weight)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as trace:
+        x.requires_grad_(train)
+        thinops.linear_divergence(x, weight, *teacher[:2], memory_budget=budget)
+    sizes = [event.self_cpu_memory_usage for event in trace.events()]
+    assert [size for size in sizes if size >= 4 * CLASSES] == [budget]
 
 
 @pytest.mark.gpu

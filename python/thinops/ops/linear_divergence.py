@@ -1,12 +1,13 @@
 """The divergence between two output layers, in bounded memory; see csrc/loss/divergence.h.
 
 Like the linear loss, it takes chunks of rows and forms the gradients during the forward, or again
-in the backward if each row has its own incoming gradient. Both layers' fp32 logits are five times
-the size of their gradient, so they are taken in smaller chunks still.
+in the backward if each row has its own incoming gradient. Both layers' fp32 logits are four times
+the size of their gradient, so they are taken in smaller parts still, in the room that the
+gradient has not filled yet.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from thinops._extension import C
 from thinops.ops import _criterion, _layer, _products
 from thinops.ops._criterion import ProcessGroup, Reduction, sum_over_ranks
 from thinops.ops._layer import Layer
-from thinops.ops._products import chunk_size, chunks, first_rows, rows_within
+from thinops.ops._products import chunk_size, chunks, rows_within
 
 # The reverse KL's gradient grows with the gap between the logits, which fp16 needs room for.
 _FP16_ROOM = 16
@@ -46,39 +47,60 @@ class _Options(NamedTuple):
 _TENSORS = 5
 
 
-class _Rows:
-    """Compares the two layers on up to `size` rows at a time."""
+class _Workspace:
+    """Holds a chunk's dlogits and, in the room that those have yet to fill, a part's logits."""
 
-    def __init__(self, student: Layer, options: _Options, size: int, with_entropy: bool) -> None:
-        classes = student.weight.shape[0]
-        self.group, self.size, self.with_entropy = (
-            _criterion.find_group(options.group),
-            size,
-            with_entropy,
-        )
+    def __init__(self, x: Tensor, classes: int, budget: int, with_gradient: bool) -> None:
+        self.classes, self.pitch, self.size = classes, _products.pitch(classes), x.shape[0]
+        self.stored = x.itemsize if with_gradient else 0  # bytes a class, like `room`
+        if with_gradient:
+            self.size = chunk_size(self.size, rows_within(budget * 2 // 3, classes, x.itemsize))
+        least, most = self.size * self.stored + 8, self.size * (self.stored + 8)
+        self.room = min(max(rows_within(budget, classes, 1), least), most)
+        self.bytes = x.new_empty(self.room * self.pitch, dtype=torch.uint8)
+
+    def matrix(self, start: int, rows: int, dtype: torch.dtype) -> Tensor:
+        flat = self.bytes[start * self.pitch : (start + rows * dtype.itemsize) * self.pitch]
+        return flat.view(dtype).view(rows, self.pitch)[:, : self.classes]
+
+    def parts(self, rows: int) -> Iterator[tuple[slice, Sequence[Tensor]]]:
+        """Runs of a chunk's rows, each with room for two sets of logits. There is always one."""
+        start = 0
+        while True:
+            count = chunk_size(rows - start, (self.room - start * self.stored) // (self.stored + 8))
+            logits = self.matrix((start + count) * self.stored, 2 * count, torch.float32)
+            yield slice(start, start + count), logits.tensor_split(2)
+            if (start := start + count) == rows:
+                return
+
+
+class _Pair:
+    """Compares the two layers."""
+
+    def __init__(self, student: Layer, options: _Options, with_entropy: bool) -> None:
+        self.group, self.with_entropy = _criterion.find_group(options.group), with_entropy
         self.numbers = dict(zip(options._fields[-5:], options[-5:], strict=True))
         self.heads = student[1:], options[1:3]
         self.formulas = [
-            _criterion.softmax_formula(classes, self.group, *pair)
+            _criterion.softmax_formula(student.weight.shape[0], self.group, *pair)
             for pair in (options[-4:-2], options[-2:])
         ]
-        self.buffers = [_products.new_logits(student.x, size, classes, torch.float32) for _ in "st"]
 
-    def _project(self, side: int, x: Tensor, statistics: Tensor) -> Tensor:
-        logits, entropy = first_rows(self.buffers[side], x), self.with_entropy and side == 0
-        _layer.project(
-            Layer(x, *self.heads[side]), self.formulas[side], logits, statistics, entropy
-        )
+    def _project(self, side: int, x: Tensor, logits: Tensor, statistics: Tensor) -> Tensor:
+        layer, entropy = Layer(x, *self.heads[side]), self.with_entropy and side == 0
+        _layer.project(layer, self.formulas[side], logits, statistics, entropy)
         _criterion.merge_ranks(statistics, self.group)
         return logits
 
-    def compare(self, *per_row: Tensor | None) -> None:
+    def compare(self, space: _Workspace, *per_row: Any) -> None:
         """Takes x, x_teacher and incoming, and fills statistics, sums and dlogits, if given."""
-        for x, x_teacher, incoming, statistics, sums, dlogits in chunks(self.size, *per_row):
+        for part, logits in space.parts(per_row[0].shape[0]):
+            views: list[Any] = [None if t is None else t[part] for t in per_row]
+            x, x_teacher, incoming, statistics, sums, dlogits = views
             of_teacher = torch.empty_like(statistics)
             sides = self.numbers | {
-                "student_logits": self._project(0, x, statistics),
-                "teacher_logits": self._project(1, x_teacher, of_teacher),
+                "student_logits": self._project(0, x, logits[0], statistics),
+                "teacher_logits": self._project(1, x_teacher, logits[1], of_teacher),
                 "student_statistics": statistics,
                 "teacher_statistics": of_teacher,
             }
@@ -134,11 +156,8 @@ def _sweep(
     """The loss and, for the gradient `incoming` or 1, those gradients that `stores` asks for."""
     rows, classes, mask, count = x.shape[0], weight.shape[0], options.mask, _count(x, options)
     dx, dweight, dbias = _products.new_sums(x, weight, *stores)
-    size, budget, buffer, unscale = rows, options.budget, None, None
+    space, unscale = _Workspace(x, classes, options.budget, any(stores)), None
     if any(stores):
-        size = chunk_size(rows, rows_within(budget * 2 // 3, classes, x.itemsize))
-        buffer = _products.new_logits(x, size, classes)
-        budget -= size * buffer.stride(0) * x.itemsize
         incoming = 1 / count.where(count != 0, 1) if incoming is None else incoming
         incoming = _masked(incoming.expand(rows), mask)
         if x.dtype == torch.float16:
@@ -146,16 +165,15 @@ def _sweep(
             unscale = _products.fp16_unscale(peak * abs(options.student_logit_scale) * _FP16_ROOM)
             incoming = incoming / unscale
 
-    limit = rows_within(budget, classes, 8)
-    pair = _Rows(Layer(x, weight, bias), options, chunk_size(size, limit), with_entropy)
+    pair = _Pair(Layer(x, weight, bias), options, with_entropy)
     statistics, sums = _criterion.new_statistics(x), count.new_empty(rows, 2)
     per_row = (x, options.x_teacher, incoming, statistics, sums, mask, dx)
-    for i, (inputs, *rest, chunk_mask, chunk_dx) in enumerate(chunks(size, *per_row)):
-        if buffer is None:
-            pair.compare(inputs, *rest, None)
+    for i, (inputs, *rest, chunk_mask, chunk_dx) in enumerate(chunks(space.size, *per_row)):
+        if not any(stores):
+            pair.compare(space, inputs, *rest, None)
             continue
-        dlogits = first_rows(buffer, inputs)
-        pair.compare(inputs, *rest, dlogits)
+        dlogits = space.matrix(0, inputs.shape[0], x.dtype)
+        pair.compare(space, inputs, *rest, dlogits)
         if dx is not None:
             _products.form_dx(chunk_dx, dlogits, weight)
         if dweight is not None:
