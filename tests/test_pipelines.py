@@ -188,6 +188,20 @@ def test_log_probs_and_divergence(check):
     )
 
 
+def test_divergence_of_long_rows(check):
+    """A cluster takes five rows. x gets no gradient, as below."""
+
+    def through(ops):
+        def function(weight):
+            rows, teacher = x.to(weight), weight.detach().flip(0)
+            return ops.linear_divergence(rows, weight, rows, teacher, beta=0.5).to(weight.dtype)
+
+        return function
+
+    x, weight = (torch.randn(s).to(BF16) / 2 for s in ((5, 8), (20002, 8)))
+    check(through(thinops), through(loss), weight, on_hopper="divergence_sm90")
+
+
 @pytest.mark.parametrize(
     ("classes", "specialist"), [(1000, None), (20000, None), (1000, "fused-logits")]
 )

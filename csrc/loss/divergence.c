@@ -15,6 +15,18 @@ static Status check_distribution(Distribution *d, const Tensor *model) {
   return OK;
 }
 
+static Status sums_then_gradient(const Divergence *p, const Call *call) {
+  bool served = false;
+  if (has_feature(call, FEATURE_CLUSTERS)) TRY(ON_SM90(divergence_sm90(p, call, &served)));
+  if (served || p->sums.shape[0] == 0) return OK;
+  Divergence first = *p, second = *p;
+  first.dlogits = second.sums = (Tensor){0};
+  second.pulls = p->sums;
+  second.pulls.ndim = 1, second.pulls.data = (float *)p->sums.data + 1;
+  TRY(ON_PATH(divergence, &first, call));
+  return ON_PATH(divergence, &second, call);
+}
+
 Status divergence_rows(Divergence *p, const Call *call) {
   const Tensor *logits = &p->student.logits;
   const int64_t rows = logits->shape[0];
@@ -31,5 +43,7 @@ Status divergence_rows(Divergence *p, const Call *call) {
   TRY(CHECK_SHAPE(&p->pulls, "[N]", rows));
   TRY(check_dtype(&p->incoming, DTYPE_BIT(F32)));
   TRY(CHECK_SHAPE(&p->incoming, "[N]", rows));
-  return ON_PATH(divergence, p, call);
+  if (p->beta == 0 || !given(&p->dlogits) || given(&p->pulls)) return ON_PATH(divergence, p, call);
+  TRY(check_given(&p->sums));
+  return sums_then_gradient(p, call);
 }

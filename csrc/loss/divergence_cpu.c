@@ -17,9 +17,9 @@ VECTORISED static void divergence_of_rows(const void *context, int64_t begin, in
       transform(&f, student, at.count);
       transform(&p->teacher.formula, teacher, at.count);
       for (int64_t i = 0; i < at.count; i++) {
-        const DivergenceTerms terms = divergence_terms(&f, &r, student[i], teacher[i]);
+        const DivergenceTerms terms = divergence_terms(&r, student[i], teacher[i]);
         loss += terms.loss, pull += terms.pull;
-        student[i] = terms.gradient;
+        student[i] = gradient_of_terms(&f, &r, student[i], terms);
       }
       if (given(&p->dlogits)) store_segment(&p->dlogits, at, student);
     }

@@ -15,7 +15,7 @@ typedef struct {
 } DivergenceRow;
 
 typedef struct {
-  float loss, pull, gradient;
+  float loss, pull, softmax;
 } DivergenceTerms;
 
 DEVICE Normaliser normaliser_of(const Distribution *d, int64_t row) {
@@ -40,12 +40,11 @@ DEVICE float expected(float probability, float value) {
 }
 
 // From a class's scaled and capped logits.
-DEVICE DivergenceTerms divergence_terms(const Formula *f, const DivergenceRow *r, float student,
-                                        float teacher) {
+DEVICE DivergenceTerms divergence_terms(const DivergenceRow *r, float student, float teacher) {
   const float log_p = (student - r->student.max) - r->student.log_sum;
   const float log_t = (teacher - r->teacher.max) - r->teacher.log_sum;
   const float p = exponential(log_p), t = exponential(log_t), gap = log_t - log_p;
-  DivergenceTerms terms;
+  DivergenceTerms terms = {0, 0, p};
   if (r->teacher_share == 0) {
     terms.loss = expected(t, gap), terms.pull = -t;
   } else if (r->student_share == 0) {
@@ -57,7 +56,16 @@ DEVICE DivergenceTerms divergence_terms(const Formula *f, const DivergenceRow *r
     terms.pull = r->student_share * expected(p, -excess - (gap > 0 ? gap : 0));
     terms.loss = terms.pull + r->teacher_share * expected(t, -excess + (gap > 0 ? 0 : gap));
   }
-  const float slope = f->cap == 0 ? 1 : cap_slope(f, student);
-  terms.gradient = r->outer == 0 ? 0 : r->outer * slope * (terms.pull - p * r->pulls);
   return terms;
+}
+
+// From a class's pull and softmax, both times the slope of the cap.
+DEVICE float divergence_gradient(const DivergenceRow *r, float pull, float softmax) {
+  return r->outer == 0 ? 0 : r->outer * (pull - softmax * r->pulls);
+}
+
+DEVICE float gradient_of_terms(const Formula *f, const DivergenceRow *r, float student,
+                               DivergenceTerms terms) {
+  const float slope = f->cap == 0 ? 1 : cap_slope(f, student);
+  return divergence_gradient(r, slope * terms.pull, slope * terms.softmax);
 }

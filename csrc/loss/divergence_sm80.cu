@@ -29,10 +29,9 @@ static __global__ void __launch_bounds__(MAX_THREADS, 4)
     transform<OCTET>(&p->teacher.formula, teacher);
 #pragma unroll
     for (int i = 0; i < OCTET; i++) {
-      const DivergenceTerms terms =
-          divergence_terms(&p->student.formula, &r, student[i], teacher[i]);
+      const DivergenceTerms terms = divergence_terms(&r, student[i], teacher[i]);
       if (column + i < width) octet_loss += terms.loss, octet_pull += terms.pull;
-      student[i] = terms.gradient;
+      student[i] = gradient_of_terms(&p->student.formula, &r, student[i], terms);
     }
     loss += octet_loss, pull += octet_pull;
     if (given(&p->dlogits)) store_octet(params.dlogits, row, column, student);

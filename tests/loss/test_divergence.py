@@ -47,8 +47,13 @@ def test_option_combinations(
     compare_divergence(student, teacher, {"beta": beta, **ending}, memory_budget=budget)
 
 
-def test_long_rows(device):
-    compare_divergence(*pair((3,), 5003, 8, torch.bfloat16, device), {"beta": 0.5})
+@pytest.mark.parametrize(
+    ("rows", "classes", "beta"),
+    [(3, 5003, 0.5), (7, 16387, 0.3), (2, 57345, 1.0), (2, 229376, 0.5), (1, 229377, 0.5)],
+)
+def test_long_rows(device, rows, classes, beta):
+    """On Hopper a cluster holds rows of 16384 to 229376 classes."""
+    compare_divergence(*pair((rows,), classes, 8, torch.bfloat16, device), {"beta": beta})
 
 
 @pytest.mark.parametrize(
@@ -76,9 +81,9 @@ def test_far_apart_and_equal(device, beta):
     compare_divergence((200 * x, weight), (-200 * x, weight), {"beta": beta}, noise=1e-6)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_masked_rows_may_hold_nan(device, dtype, reduction):
-    student, teacher = pair((9,), 40, 16, dtype, device)
+@pytest.mark.parametrize(("reduction", "classes"), [("mean", 40), ("none", 40), ("mean", 16400)])
+def test_masked_rows_may_hold_nan(device, dtype, reduction, classes):
+    student, teacher = pair((9,), classes, 16, dtype, device)
     options = {"mask": torch.arange(9, device=device) != 3, "beta": 0.5, "reduction": reduction}
     results = []
     for value in (0.0, torch.nan):

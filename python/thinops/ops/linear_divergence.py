@@ -104,7 +104,7 @@ class _Pair:
                 "student_statistics": statistics,
                 "teacher_statistics": of_teacher,
             }
-            at_once = dlogits if self.numbers["beta"] == 0 else None
+            at_once = dlogits if self.numbers["beta"] == 0 or self.group is None else None
             C.divergence_rows(sums=sums, dlogits=at_once, incoming=incoming, **sides)
             sum_over_ranks(sums, self.group)
             if dlogits is not at_once:
