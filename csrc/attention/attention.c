@@ -258,6 +258,10 @@ Status attention_bwd(AttentionParams *p, const Call *call) {
   TRY(check_like(&p->dout, &p->o));
   TRY(check_like(&p->dlse, &p->lse));
   TRY(check_like(&p->delta, &p->lse));
+  TRY(check_dtype(&p->gate, FLOAT_DTYPES));
+  TRY(CHECK_SHAPE(&p->gate, "[B, TQ, HQ]", p->q.shape[0], p->q.shape[1], p->q.shape[2]));
+  REQUIRE(!given(&p->gate) || !(given(&p->dlse) || given(&p->dsinks)),
+          "gate cannot be combined with dlse or dsinks");
   TRY(check_gradient(&p->dq, &p->q));
   TRY(check_gradient(&p->dk, &p->k));
   TRY(check_gradient(&p->dv, &p->v));

@@ -55,6 +55,8 @@ typedef struct {
   // Backward only. `dout` is given; the others may be absent. The gradients have contiguous rows.
   Tensor dout, dlse;
   Tensor delta;  // fp32 [B, TQ, HQ]: the sum of dout * o over each row, if the caller has it
+  // Floating [B, TQ, HQ], and not with dlse or dsinks: dout is the gradient of gate * o.
+  Tensor gate;
   Tensor dq, dk, dv;
   Tensor dmask;   // floating, in the mask's shape, summed over its broadcast dimensions
   Tensor dsinks;  // floating [HQ]

@@ -103,8 +103,10 @@ static void find_row_statistics(const Backward *job, int64_t item, const Buffers
   const Tile tile = query_item(p, item);
   const int64_t rows = range_length(tile.rows), pitch = row_pitch(&p->v);
   if (rows <= 0) return;
-  float lse[TILE] = {0}, correction[TILE], dlse[TILE] = {0}, dots[TILE] = {0};
+  float lse[TILE] = {0}, correction[TILE], gate[TILE], dlse[TILE] = {0}, dots[TILE] = {0};
   fill_floats(correction, TILE, 1);
+  fill_floats(gate, TILE, 1);
+  load_per_row(&p->gate, &tile, gate);
   load_per_row(&p->lse, &tile, lse);
   load_per_row(&p->lse_correction, &tile, correction);
   load_per_row(&p->dlse, &tile, dlse);
@@ -117,7 +119,7 @@ static void find_row_statistics(const Backward *job, int64_t item, const Buffers
   }
   RowStatistics *statistics = row_statistics(job, &tile);
   for (int64_t i = 0; i < rows; i++) {
-    const RowStatistics row = {lse[i], correction[i], dots[i] - dlse[i]};
+    const RowStatistics row = {lse[i], gate[i] * correction[i], dots[i] - dlse[i]};
     statistics[i] = lse[i] == -INFINITY ? (RowStatistics){0} : row;
   }
 }

@@ -1,5 +1,5 @@
 // The start of the backward: delta = sum(do o) - dlse for each query and head, and from it
-// the gradient of the sinks.
+// the gradient of the sinks. A gate becomes part of lse.
 #include "attention/params.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/online_softmax.cuh"
@@ -9,6 +9,54 @@
 namespace attention {
 
 constexpr int THREADS = 256;
+
+constexpr uint32_t LSE_MARK = 1;
+constexpr float VANISHING_LOG = -128;  // stands for log 0, since its exp is 0 in fp32
+
+struct GateParams {
+  Tensor gate, lse, correction;
+  Tensor gated_lse, gated_correction;  // head by head
+  Divisor blocks_per_head, heads;
+};
+
+// The weights become gate * P, which gates every gradient without a pass over dout. The gate's size
+// goes into lse. Its sign goes into lse_correction, which the usual route does not read, so the
+// last bit of lse marks the rows that have one. Where lse_correction is read anyway, it takes all.
+static __global__ void __launch_bounds__(THREADS) gate_rows(const __grid_constant__ GateParams p) {
+  const int plane = divide(blockIdx.x, p.blocks_per_head), batch = divide(plane, p.heads);
+  const int head = plane - batch * p.heads.value;
+  const int row = (blockIdx.x - plane * p.blocks_per_head.value) * THREADS + threadIdx.x;
+  if (row >= p.lse.shape[1]) return;
+  const auto load = [&](const Tensor &t) {
+    return load_float(&t, offset_of(&t, batch, row, head));
+  };
+  float factor = load(p.gate), lse = load(p.lse);
+  if (p.gated_correction.dtype != F32 && fabsf(lse) <= MAX_FAST_LOGIT) {
+    lse -= factor == 0 ? VANISHING_LOG : logf(fabsf(factor));
+    lse = __uint_as_float((__float_as_uint(lse) & ~LSE_MARK) | (factor < 0 ? LSE_MARK : 0));
+    factor = factor < 0 ? -1 : 1;
+  } else if (given(&p.correction)) {
+    factor *= load(p.correction);
+  }
+  const int64_t offset = offset_of(&p.gated_lse, batch, row, head);
+  store_float(&p.gated_lse, offset, lse);
+  store_float(&p.gated_correction, offset, factor);
+}
+
+Status fold_gates(Params *problem, const Call *call) {
+  AttentionParams &a = problem->a;
+  const int64_t *shape = a.lse.shape, rows = element_count(&a.lse);
+  GateParams p = {a.gate, a.lse, a.lse_correction, a.lse};
+  p.gated_lse.stride[0] = shape[1] * shape[2];
+  p.gated_lse.stride[1] = 1, p.gated_lse.stride[2] = shape[1];
+  TRY(scratch(call, rows * (4 + dtype_size(a.q.dtype)), &p.gated_lse.data));
+  p.gated_correction = p.gated_lse;
+  p.gated_correction.dtype = a.q.dtype, p.gated_correction.data = (float *)p.gated_lse.data + rows;
+  p.blocks_per_head = make_divisor(ceil_div(shape[1], THREADS));
+  p.heads = make_divisor(shape[2]);
+  a.lse = p.gated_lse, a.lse_correction = p.gated_correction, problem->lse_mark = LSE_MARK;
+  return launch<gate_rows>(call, {shape[0] * shape[2] * p.blocks_per_head.value, THREADS}, p);
+}
 
 struct DeltaParams {
   Tensor o, dout, lse, dlse, known;

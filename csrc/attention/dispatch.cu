@@ -151,6 +151,7 @@ Status attention_bwd_cuda(const AttentionParams *a, const Call *call) {
   const int64_t rows = element_count(&a->lse);
   TRY(scratch(call, rows * sizeof(float) + BWD_COUNTERS * sizeof(int), (void **)&p.delta));
   p.counters = (int *)(p.delta + rows);
+  if (given(&a->gate)) TRY(fold_gates(&p, call));
   const bool single = query_pass && key_pass && allows_single_pass(p, call) &&
                       use_specialist(FUSED_BACKWARD, prefers_single_pass(p));
   TRY(single ? run_single_pass(p, call) : run_two_passes(p, query_pass, key_pass, call));

@@ -264,7 +264,7 @@ DEVICE void differentiate_scores(const Params &p, ScoreTile at, const Statistics
     }
     return visible;
   };
-  if (!has_large_lse<PASS, COUNT_OF(s)>(stats) && !(at.step.flags & (SOME_BIASED | MODIFIED)))
+  if (!has_large_lse<PASS, COUNT_OF(s)>(p, stats) && !(at.step.flags & (SOME_BIASED | MODIFIED)))
     return differentiate_in_flight<S>(p, at.step, stats, s, dp, show);
   fetch_bias<PASS, S::COLUMNS>(p, at);
   const Visible visible = show();

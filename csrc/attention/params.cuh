@@ -58,6 +58,7 @@ struct Params {
   uint4 *stash;  // large_head_sm90's: [blocks][stash_vectors][consumer threads]
   int stash_vectors;
   float scale, softcap;
+  uint32_t lse_mark;          // the bit of lse that asks for lse_correction, or 0: see fold_gates
   uint32_t drop_below;        // dropout_threshold
   float keep_factor;          // 1 / (1 - dropout_p)
   Divisor pool, group, page;  // `group` is HQ / H
@@ -180,6 +181,7 @@ DEVICE void store_output(const Params &p, const WorkTile &t, int warp, int outpu
 // mask_tiles.cu
 Status summarise_mask(Params *p, const Call *call);
 // bwd_preprocess.cu
+Status fold_gates(Params *p, const Call *call);
 Status compute_delta(const Params &p, const Call *call);
 Status compute_sink_gradients(const Params &p, const Call *call);
 // combine.cu

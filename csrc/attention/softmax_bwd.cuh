@@ -56,14 +56,18 @@ DEVICE float statistic(const Statistics &stats, Statistic which, int i) {
   return i % 2 ? pair.y : pair.x;
 }
 
-DEVICE bool is_large(float lse) { return (fabsf(lse) > MAX_FAST_LOGIT) & (lse != -INFINITY); }
+// A row that fold_gates has marked counts as large too.
+DEVICE bool is_large(const Params &p, float lse) {
+  return ((fabsf(lse) > MAX_FAST_LOGIT) & (lse != -INFINITY)) | (__float_as_uint(lse) & p.lse_mark);
+}
 
 template <Pass PASS, int COUNT>
-DEVICE bool has_large_lse(const Statistics &stats) {
-  bool large = !KEYS_RESIDENT && (is_large(stats.rows[LSE][0]) | is_large(stats.rows[LSE][1]));
+DEVICE bool has_large_lse(const Params &p, const Statistics &stats) {
+  bool large =
+      !KEYS_RESIDENT && (is_large(p, stats.rows[LSE][0]) | is_large(p, stats.rows[LSE][1]));
 #pragma unroll
   for (int first = 0; KEYS_RESIDENT && first < 2 * COUNT; first += 32)
-    large |= is_large(stats.columns[min(first + lane_index(), 2 * COUNT - 1)]);
+    large |= is_large(p, stats.columns[min(first + lane_index(), 2 * COUNT - 1)]);
   return __any_sync(ALL_LANES, large);
 }
 
@@ -104,7 +108,7 @@ template <typename T, Pass PASS, int COUNT>
 DEVICE void differentiate_step(const Params &p, ScoreTile at, Visible visible,
                                const Statistics &stats, float (&s)[COUNT], float (&dp)[COUNT],
                                bool through_cap = true) {
-  const bool large = is_f32<T> || has_large_lse<PASS, COUNT>(stats);
+  const bool large = is_f32<T> || has_large_lse<PASS, COUNT>(p, stats);
   Visible kept;
   if (RARELY(given(&p.a.seed))) fill_hidden(dp, kept = find_kept<PASS, 2 * COUNT>(p, at), 0);
 #pragma unroll

@@ -16,6 +16,7 @@ typedef AttentionParams P;
 ENTRY_POINT(attention_fwd, P, INPUTS, FIELD(P, o), OPTIONAL(P, lse))
 ENTRY_POINT(attention_bwd, P, INPUTS, FIELD(P, o), FIELD(P, lse), FIELD(P, dout), OPTIONAL(P, dlse),
             FIELD(P, deterministic), OPTIONAL(P, dq), OPTIONAL(P, dk), OPTIONAL(P, dv),
-            OPTIONAL(P, dmask), OPTIONAL(P, dsinks), OPTIONAL(P, delta), FIELD(P, accumulate))
+            OPTIONAL(P, dmask), OPTIONAL(P, dsinks), OPTIONAL(P, delta), OPTIONAL(P, gate),
+            FIELD(P, accumulate))
 
 PyMethodDef attention_methods[] = {METHOD(attention_fwd), METHOD(attention_bwd), {0}};

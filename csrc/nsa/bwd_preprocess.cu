@@ -1,5 +1,6 @@
-// The start of backward, in one pass over dout: each branch's d_gate = dout.o, d_o = gate * dout
-// and delta = d_o.o, and selection's row statistics. Eight lanes take one head of one token.
+// The start of backward, in one pass over dout: each branch's d_gate = dout.o, its delta and, if
+// wanted, d_o = gate * dout; and selection's row statistics. Eight lanes take one head of one
+// token.
 #include "cuda/launch.cuh"
 #include "cuda/online_softmax.cuh"
 #include "nsa/gated_sum.cuh"
@@ -40,7 +41,7 @@ static __global__ void __launch_bounds__(THREADS, 3)
 #pragma unroll
     for (int b = 0; b < BRANCHES; b++) {
       const Branch &branch = p.branches[b];
-      if (b == 0 || given(&branch.d_gate) || given(&branch.d_o))
+      if (b == 0 || given(&branch.d_gate) || given(&branch.delta))
         packed_o[b] =
             load_packed_vector<T>(branch.o, offset_of(branch.o, row), column, params.vectors);
     }
@@ -73,7 +74,7 @@ static __global__ void __launch_bounds__(THREADS, 3)
     const Tensor &d_gate = p.branches[b].d_gate;
     if (given(&d_gate)) store_float(&d_gate, offset_of(d_gate, row), padding ? 0 : dots[b]);
     if (b > 0 && given(&p.branches[b].delta))
-      ((float *)p.branches[b].delta.data)[number] = deltas[b];
+      ((float *)p.branches[b].delta.data)[number] = given(&p.branches[b].d_o) ? deltas[b] : dots[b];
   }
   const Tensor &dlse = p.branches[0].dlse;
   if (given(&dlse)) dots[0] -= ((const float *)dlse.data)[offset_of(dlse, row)];

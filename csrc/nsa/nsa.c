@@ -121,8 +121,9 @@ Status nsa_select_bwd(SelectParams *p, const Call *call) {
     if (branch == p->branches) {
       REQUIRE(!given(&branch->dlse) || !given(&branch->gate), "dlse cannot be combined with g_slc");
     } else {
-      REQUIRE(given(&branch->delta) == given(&branch->d_o), "%s and %s must be given together",
-              branch->d_o.name, branch->delta.name);
+      REQUIRE(given(&branch->delta) || !given(&branch->d_o), "%s needs %s", branch->d_o.name,
+              branch->delta.name);
+      if (given(&branch->delta)) TRY(check_given(&branch->o));
       TRY(check_contiguous(&branch->delta));
     }
     TRY(check_gradient(&branch->d_gate, &branch->gate));

@@ -20,9 +20,9 @@ BEGIN_C
 typedef struct {
   Tensor o;        // [B, TQ, HQ, V]
   Tensor gate;     // [B, TQ, HQ], of any floating dtype; absent means 1
-  Tensor d_o;      // backward only, optional, and never for selection
+  Tensor d_o;      // gate * dout: backward only, optional, and never for selection
   union {          // fp32 [B, TQ, HQ]
-    Tensor delta;  // written with d_o: the sum of d_o * o over each row
+    Tensor delta;  // optional: the sum over each row of d_o * o, or without d_o of dout * o
     Tensor dlse;   // selection alone, optional, and not with a gate: the gradient of its lse
   };
   Tensor d_gate;  // backward only, optional

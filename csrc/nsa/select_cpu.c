@@ -177,12 +177,14 @@ static void write_branch_gradients(const SelectParams *p, Query query, Work *w, 
       store_float(&branch->d_gate, head_offset(&branch->d_gate, query, w, g),
                   padding ? 0 : dot(w->dout, w->row_buffer, w->v_width));
     }
-    if (!given(&branch->d_o)) continue;
-    const int64_t row = head_offset(&branch->d_o, query, w, g);
-    scale_floats(w->dout, w->v_width, gate_of(branch, query, w, g));
-    if (padding) fill_floats(w->dout, w->v_width, 0);
-    store_row(&branch->d_o, row, w->dout);
-    load_row(&branch->d_o, row, w->dout);  // as rounded
+    if (branch == p->branches || !given(&branch->delta)) continue;
+    if (given(&branch->d_o)) {
+      const int64_t row = head_offset(&branch->d_o, query, w, g);
+      scale_floats(w->dout, w->v_width, gate_of(branch, query, w, g));
+      if (padding) fill_floats(w->dout, w->v_width, 0);
+      store_row(&branch->d_o, row, w->dout);
+      load_row(&branch->d_o, row, w->dout);  // as rounded
+    }
     store_float(&branch->delta, head_offset(&branch->delta, query, w, g),
                 dot(w->dout, w->row_buffer, w->v_width));
   }

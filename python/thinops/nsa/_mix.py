@@ -100,9 +100,11 @@ def _new_gradients(x: Any, wanted: Sequence[bool], *_: Any) -> Gradients:
 
 
 def _new_dout_and_delta(o: Tensor | None, gradients: Gradients) -> Pair:
+    """Attention gates its weights, except in fp16, where they would underflow: there it is dout."""
     if o is None or all(gradient is None for gradient in gradients):
         return ABSENT
-    return o.new_empty(o.shape), o.new_empty(o.shape[:3], dtype=torch.float32)
+    gated = o.new_empty(o.shape) if o.dtype == torch.float16 else None
+    return gated, o.new_empty(o.shape[:3], dtype=torch.float32)
 
 
 def _zero(*gradients: Tensor | None) -> None:
@@ -133,16 +135,19 @@ def _run_backward(
         dq=dq, dk=dk, dv=dv, dg_slc=dg_slc, dg_cmp=dg_cmp, dg_swa=dg_swa,
         do_cmp=do_cmp, delta_cmp=delta_cmp, do_swa=do_swa, delta_swa=delta_swa,
     )  # fmt: skip
+    incoming: Pair
     compression = (x.size, x.stride)
     blocks = Blocks(x.cu_q, x.cu_k, x.cu_cmp, x.k.shape[1], x.block, compression, x.cu_shortened)
-    if do_cmp is not None:
+    if delta_cmp is not None:
         branch = compression_inputs(x.q, x.k_cmp, x.v_cmp, blocks, x.scale)
         outputs = (x.o_cmp, x.lse_cmp, x.correction_cmp)
-        add_gradients(branch, outputs, do_cmp, delta_cmp, (dq, dk_cmp, dv_cmp))
-    if do_swa is not None:
+        incoming = (dout, x.g_cmp) if do_cmp is None else (do_cmp, None)
+        add_gradients(branch, outputs, *incoming, delta_cmp, (dq, dk_cmp, dv_cmp))
+    if delta_swa is not None:
         branch = window_inputs(x.q, k_swa, v_swa, blocks, x.scale, x.window)
         outputs = (x.o_swa, x.lse_swa, x.correction_swa)
-        add_gradients(branch, outputs, do_swa, delta_swa, (dq, dk_swa, dv_swa))
+        incoming = (dout, x.g_swa) if do_swa is None else (do_swa, None)
+        add_gradients(branch, outputs, *incoming, delta_swa, (dq, dk_swa, dv_swa))
     return gradients
 
 

@@ -160,12 +160,20 @@ def forward_only(x: Inputs) -> Outputs:
 
 
 def add_gradients(
-    x: Inputs, outputs: Outputs, dout: Tensor, delta: Tensor, gradients: Gradients
+    x: Inputs,
+    outputs: Outputs,
+    dout: Tensor,
+    gate: Tensor | None,
+    delta: Tensor,
+    gradients: Gradients,
 ) -> None:
-    """For use inside a launcher: adds to dq, dk and dv. `delta` is each row's sum of dout * o."""
+    """For use inside a launcher: adds to dq, dk and dv.
+
+    `dout` is the gradient of gate * o, and `delta` is each row's sum of dout * o.
+    """
     (o, lse, correction), (dq, dk, dv) = outputs, gradients
     C.attention_bwd(
-        x, o=o, lse=lse, lse_correction=correction, dout=dout,
+        x, o=o, lse=lse, lse_correction=correction, dout=dout, gate=gate,
         deterministic=torch.are_deterministic_algorithms_enabled(),
         dq=dq, dk=dk, dv=dv, delta=delta, accumulate=True,
     )  # fmt: skip
