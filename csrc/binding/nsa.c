@@ -20,18 +20,29 @@
 ENTRY_POINT(nsa_select_fwd, SelectParams, SELECT_INPUTS, FIELD(SelectParams, out),
             NAMED_FIELD(SelectParams, branches[0].o, "o_slc", true), FIELD(SelectParams, lse))
 
-ENTRY_POINT(nsa_select_bwd, SelectParams, SELECT_INPUTS,
-            NAMED_FIELD(SelectParams, branches[0].o, "o_slc", false), FIELD(SelectParams, lse),
-            FIELD(SelectParams, dout), NAMED_FIELD(SelectParams, branches[0].dlse, "dlse", true),
-            FIELD(SelectParams, deterministic), OPTIONAL(SelectParams, dq),
-            OPTIONAL(SelectParams, dk), OPTIONAL(SelectParams, dv),
-            NAMED_FIELD(SelectParams, branches[0].d_gate, "dg_slc", true),
-            NAMED_FIELD(SelectParams, branches[1].d_gate, "dg_cmp", true),
-            NAMED_FIELD(SelectParams, branches[2].d_gate, "dg_swa", true),
-            NAMED_FIELD(SelectParams, branches[1].d_o, "do_cmp", true),
-            NAMED_FIELD(SelectParams, branches[1].delta, "delta_cmp", true),
-            NAMED_FIELD(SelectParams, branches[2].d_o, "do_swa", true),
-            NAMED_FIELD(SelectParams, branches[2].delta, "delta_swa", true))
+#define DENSE_FIELD(member, name) NAMED_FIELD(SelectBwdParams, member, name, true)
+#define DENSE_BRANCH(b, suffix)                                             \
+  DENSE_FIELD(dense[b].k, "k" suffix), DENSE_FIELD(dense[b].v, "v" suffix), \
+      DENSE_FIELD(dense[b].lse, "lse" suffix),                              \
+      DENSE_FIELD(dense[b].correction, "correction" suffix),                \
+      DENSE_FIELD(dense[b].dk, "dk" suffix), DENSE_FIELD(dense[b].dv, "dv" suffix)
+
+_Static_assert(offsetof(SelectBwdParams, selection) == 0, "the fields of SelectParams serve both");
+
+QUESTION(nsa_select_bwd, SelectBwdParams, took_branches, SELECT_INPUTS,
+         DENSE_BRANCH(COMPRESSION, "_cmp"), DENSE_BRANCH(WINDOW, "_swa"),
+         OPTIONAL(SelectBwdParams, cu_cmp), FIELD(SelectBwdParams, size),
+         FIELD(SelectBwdParams, stride), FIELD(SelectBwdParams, window),
+         NAMED_FIELD(SelectParams, branches[0].o, "o_slc", false), FIELD(SelectParams, lse),
+         FIELD(SelectParams, dout), NAMED_FIELD(SelectParams, branches[0].dlse, "dlse", true),
+         FIELD(SelectParams, deterministic), OPTIONAL(SelectParams, dq), OPTIONAL(SelectParams, dk),
+         OPTIONAL(SelectParams, dv), NAMED_FIELD(SelectParams, branches[0].d_gate, "dg_slc", true),
+         NAMED_FIELD(SelectParams, branches[1].d_gate, "dg_cmp", true),
+         NAMED_FIELD(SelectParams, branches[2].d_gate, "dg_swa", true),
+         NAMED_FIELD(SelectParams, branches[1].d_o, "do_cmp", true),
+         NAMED_FIELD(SelectParams, branches[1].delta, "delta_cmp", true),
+         NAMED_FIELD(SelectParams, branches[2].d_o, "do_swa", true),
+         NAMED_FIELD(SelectParams, branches[2].delta, "delta_swa", true))
 
 #define ATTENTION(member, label, optional) \
   ANY_FIELD(IndexLossParams, attention.member, #member, label, optional)

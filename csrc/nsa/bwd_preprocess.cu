@@ -79,9 +79,11 @@ static __global__ void __launch_bounds__(THREADS, 3)
   const Tensor &dlse = p.branches[0].dlse;
   if (given(&dlse)) dots[0] -= ((const float *)dlse.data)[offset_of(dlse, row)];
   const QueryPosition place = query_position(&p, row.token);
-  const float scaled_max = row_max * (fabsf(row_max) > MAX_FAST_LOGIT ? 2 : LOG2_E);
-  params.statistics[number] = {scaled_max, dots[0], gates[0] * fast_reciprocal(row_sum),
-                               place.first_key + place.position};
+  const float factor = gates[0] * fast_reciprocal(row_sum);
+  const float scaled_max = fabsf(row_max) > MAX_FAST_LOGIT
+                               ? 2 * row_max
+                               : fmaf(row_max, LOG2_E, -fast_log2(fabsf(factor)));
+  params.statistics[number] = {scaled_max, dots[0], factor, place.first_key + place.position};
 }
 
 Status bwd_preprocess(const Plan *plan, const Call *call) {

@@ -18,6 +18,14 @@ DEVICE bool is_dense(const Plan &plan, int row, QueryPosition place) {
   return place.position < dense_positions(plan.dense_limit, keys.length);
 }
 
+// Hands the selection to the window's backward, unless a duplicate has gone there already.
+DEVICE bool merges(const Plan &plan, HeadRow token, int first, int position) {
+  const int back = (position - first) / MAX_TILE_KEYS;
+  if (position - first >= plan.merging_window || back >= 32) return false;
+  const int64_t row = token.batch * plan.p.q.shape[1] + token.token;
+  return !(atomicOr(&plan.merged[row * plan.p.k.shape[2] + token.head], 1U << back) >> back & 1);
+}
+
 // The KV tile's number and first row, or -1.
 DEVICE int2 kv_tile_of(const Plan &plan, QuerySlab slab, int selection) {
   const int token = divide(selection, plan.by_token_selections),
@@ -26,7 +34,8 @@ DEVICE int2 kv_tile_of(const Plan &plan, QuerySlab slab, int selection) {
   const QueryPosition place = query_position(&plan.p, row);
   if (is_dense(plan, row, place)) return make_int2(-1, DENSE_ROW);
   const int first = selection_start(plan.p, {slab.batch, row, slab.head}, index, place.position);
-  if (first < 0) return make_int2(-1, -1);
+  if (first < 0 || merges(plan, {slab.batch, row, slab.head}, first, place.position))
+    return make_int2(-1, -1);
   const int first_kv_tile = (place.first_key >> plan.tile_keys_log2) + place.sequence;
   return make_int2(first_kv_tile + (first >> plan.tile_keys_log2), place.first_key + first);
 }
@@ -43,15 +52,17 @@ DEVICE int items_for(const Plan &plan, int selections) {
 }
 
 DEVICE void write_items(const Plan &plan, int kv_tile, int first_entry, int selections,
-                        WorkItem *items) {
+                        WorkItem *items, int number) {
   const SelectParams &p = plan.p;
   const RowTile keys = find_rows(&p.cu_k, p.k.shape[1], plan.tile_keys, kv_tile);
   const Span q = sequence_span(&p.cu_q, keys.sequence, p.q.shape[1]);
   const Span k = sequence_span(&p.cu_k, keys.sequence, p.k.shape[1]);
   const int shift = (int)(k.start + k.length - q.start - q.length);
-  for (int left = items_for(plan, selections); left > 0; left--) {
+  for (int left = items_for(plan, selections), previous = -1; left > 0;
+       left--, previous = number++) {
     const int share = selections / left;
-    *items++ = {(int)blockIdx.x, first_entry, share, keys.first, keys.count, shift};
+    items[number] = {(int)blockIdx.x, first_entry, share,  keys.first,
+                     keys.count,      shift,       number, previous};
     first_entry += share, selections -= share;
   }
 }
@@ -80,7 +91,7 @@ DEVICE void lay_out_lists(const Plan &plan, int *counters) {
     }
     if (entry == first_entry) continue;
     write_items(plan, kv_tile, first_entry, entry - first_entry,
-                plan.items + chunk * plan.chunk_items + first_item + item);
+                plan.items + chunk * plan.chunk_items, first_item + item);
     item += items_for(plan, entry - first_entry);
   }
 }

@@ -109,7 +109,39 @@ Status nsa_select_fwd(SelectParams *p, const Call *call) {
   return call->path == PATH_CPU ? select_fwd_cpu(p) : ON_CUDA(select_fwd_cuda(p, call));
 }
 
-Status nsa_select_bwd(SelectParams *p, const Call *call) {
+static Status check_dense_branch(SelectBwdParams *all, int b, const Call *call) {
+  const SelectParams *p = &all->selection;
+  const DenseBranch *branch = &all->dense[b];
+  const int64_t *k = p->k.shape;
+  if (b == COMPRESSION) TRY(check_given(&branch->k));
+  REQUIRE(given(&branch->k) == given(&branch->v), "%s and %s must be given together",
+          branch->k.name, branch->v.name);
+  TRY(check_same_dtype(&branch->k, &p->q));
+  TRY(check_same_dtype(&branch->v, &p->q));
+  TRY(CHECK_SHAPE(&branch->k, "[B, rows, H, K]", k[0], b == WINDOW ? k[1] : ANY_SIZE, k[2], k[3]));
+  TRY(CHECK_SHAPE(&branch->v, "[B, rows, H, V]", k[0], branch->k.shape[1], k[2], p->v.shape[3]));
+  TRY(check_token_count(&branch->k));
+  TRY(check_gradient(&branch->dk, &branch->k));
+  TRY(check_gradient(&branch->dv, &branch->v));
+  TRY(check_given(&branch->lse));
+  TRY(check_given(&branch->correction));
+  TRY(check_per_head(&branch->lse, &p->q, DTYPE_BIT(F32)));
+  TRY(check_per_head(&branch->correction, &p->q, DTYPE_BIT(p->q.dtype)));
+  if (b == WINDOW) {
+    REQUIRE(all->window >= 1, "window_size must be at least 1, got %" PRId64, all->window);
+    all->window = min64(all->window, NSA_MAX_LENGTH);
+    return OK;
+  }
+  REQUIRE(all->stride >= 1 && all->stride <= all->size && all->size <= NSA_MAX_LENGTH,
+          "compression must have 1 <= stride <= size <= %d, got a size of %" PRId64
+          " and a stride of %" PRId64,
+          NSA_MAX_LENGTH, all->size, all->stride);
+  TRY(check_offsets(call, &all->cu_cmp, k[0], branch->k.shape[1]));
+  return check_same_sequences(&p->cu_q, &all->cu_cmp);
+}
+
+Status nsa_select_bwd(SelectBwdParams *all, const Call *call) {
+  const SelectParams *p = &all->selection;
   TRY(check_selection(p, call));
   TRY(check_like_output(&p->dout, p));
   TRY(check_gradient(&p->dq, &p->q));
@@ -129,7 +161,14 @@ Status nsa_select_bwd(SelectParams *p, const Call *call) {
     TRY(check_gradient(&branch->d_gate, &branch->gate));
     if (given(&branch->d_gate)) TRY(check_given(&branch->o));
   }
-  return call->path == PATH_CPU ? select_bwd_cpu(p, call) : ON_CUDA(select_bwd_cuda(p, call));
+  for (int b = 0; b < DENSE_BRANCHES; b++) {
+    if (given(&p->branches[1 + b].delta)) {
+      TRY(check_dense_branch(all, b, call));
+    } else {
+      all->dense[b] = (DenseBranch){0};
+    }
+  }
+  return call->path == PATH_CPU ? select_bwd_cpu(p, call) : ON_CUDA(select_bwd_cuda(all, call));
 }
 
 static Status check_indexer(const Indexer *x, const SelectParams *p) {

@@ -47,6 +47,25 @@ typedef struct {
   bool deterministic;
 } SelectParams;
 
+// Compression or the window, as attention.h ran it.
+typedef struct {
+  Tensor k, v;  // absent for a window over selection's, whose dk and dv it then adds to
+  Tensor lse, correction;
+  Tensor dk, dv;  // optional
+} DenseBranch;
+
+enum { COMPRESSION, WINDOW, DENSE_BRANCHES };
+
+// Where it is faster, the backward of selection also takes that of each other branch that has a
+// delta. Otherwise it leaves their dk and dv unwritten, and the caller goes on to attention_bwd.
+typedef struct {
+  SelectParams selection;
+  DenseBranch dense[DENSE_BRANCHES];
+  Tensor cu_cmp;
+  int64_t size, stride, window;  // of compression's entries; the keys in the window
+  bool took_branches;            // the answer
+} SelectBwdParams;
+
 // The offsets of packed sequences after pooling: running sums of entry_count().
 typedef struct {
   Tensor cu_k;    // [N + 1]
@@ -68,7 +87,7 @@ typedef struct {
 
 // nsa.c: the checks. Every element of each output is written.
 Status nsa_select_fwd(SelectParams *p, const Call *call);
-Status nsa_select_bwd(SelectParams *p, const Call *call);
+Status nsa_select_bwd(SelectBwdParams *all, const Call *call);
 Status nsa_pool_offsets(OffsetParams *p, const Call *call);
 Status nsa_pool(PoolParams *p, const Call *call);
 
@@ -76,7 +95,7 @@ Status nsa_pool(PoolParams *p, const Call *call);
 Status select_fwd_cpu(const SelectParams *p);
 Status select_bwd_cpu(const SelectParams *p, const Call *call);
 Status select_fwd_cuda(SelectParams *p, const Call *call);
-Status select_bwd_cuda(SelectParams *p, const Call *call);
+Status select_bwd_cuda(SelectBwdParams *all, const Call *call);
 Status pool_offsets_cpu(const OffsetParams *p);
 Status pool_offsets_cuda(const OffsetParams *p, const Call *call);
 Status pool_cpu(const PoolParams *p);

@@ -6,19 +6,24 @@
 // dS, transposed, goes to scratch memory, and select_pv.cuh forms dq from it. A block of four warps
 // takes work items from the queue, holds the KV tile's dk and dv in registers, and adds them to
 // fp32 sums at the end. The widest heads take two sweeps over an item, of half the columns each.
+//
+// With ONE_PASS, which small groups take on Hopper, dS goes to shared memory instead, and each step
+// adds its rows' dS k to fp32 sums of dq.
 #pragma once
 
 #include "cuda/launch.cuh"
 #include "cuda/online_softmax.cuh"
+#include "nsa/gradient_sums.cuh"
 #include "nsa/work_queue.cuh"
 
 namespace nsa {
 
-template <int K, int V, int ROWS>
+template <int K, int V, int ROWS, bool ONE_PASS>
 struct GradientMemory {
   uint16_t k[64][K], v[64][V], q[2][ROWS][K], dout[2][ROWS][V];
+  uint16_t ds[ONE_PASS ? 64 : 1][64];
   RowStatistics statistics[2][ROWS];
-  uint32_t places[2][ROWS];  // of the rows' weights
+  uint32_t places[2][ROWS];  // of the rows' weights, or with ONE_PASS in dq_sums
   int mailbox;
 };
 
@@ -27,44 +32,40 @@ DEVICE bool is_large(const RowStatistics &row) {
 }
 
 template <int ROWS>
-DEVICE bool has_large_row(const RowStatistics *statistics) {
+DEVICE bool has_rare_row(const RowStatistics *statistics) {
   const int row = threadIdx.x % min(ROWS, 32);
-  return __any_sync(ALL_LANES, is_large(statistics[row]) | is_large(statistics[ROWS - 1 - row]));
+  const RowStatistics &first = statistics[row], &second = statistics[ROWS - 1 - row];
+  return __any_sync(ALL_LANES,
+                    is_large(first) | is_large(second) | (fminf(first.factor, second.factor) < 0));
 }
 
-// P and dS of a KV tile and ROWS query rows.
-template <typename T, int ROWS>
-struct SoftmaxGradient {
-  Operand<T, ROWS> p, ds;
-};
-
-// `key` is the first of this lane's two. With LARGE, large rows round their logits as forward did.
-// The bound keeps P finite even if the two passes' products should differ in the last bit.
-template <bool MASKED, bool LARGE, typename T, int ROWS>
-DEVICE void differentiate_softmax(const float *s, const float *dp, const RowStatistics *statistics,
-                                  int key, float scale, SoftmaxGradient<T, ROWS> &out) {
+// Turns S into P. `key` is the first of this lane's two. RARE allows for negative gates, and
+// for large rows, which round their logits as forward did. The bound keeps P finite even if the two
+// passes' products should differ in the last bit.
+template <bool MASKED, bool RARE, int COUNT>
+DEVICE void find_weights(float (&s)[COUNT], const RowStatistics *statistics, int key, float scale) {
 #pragma unroll
-  for (int n = 0; n < ROWS / 8; n++) {
-    float p[4], ds[4];
+  for (int j = 0; j < COUNT / 2; j++) {
+    const int first = j / 2 * 4 + j % 2;
+    const RowStatistics row = statistics[fragment_column(first)];
 #pragma unroll
-    for (int column = 0; column < 2; column++) {
-      const RowStatistics row = statistics[8 * n + threadIdx.x % 4 * 2 + column];
-#pragma unroll
-      for (int i = column; i < 4; i += 2) {
-        float exponent = fmaf(s[4 * n + i], scale * LOG2_E, -row.scaled_max);
-        if (LARGE && is_large(row))
-          exponent = fminf(__fmul_rn(s[4 * n + i], scale) - row.scaled_max / 2, MAX_LAG) * LOG2_E;
-        p[i] = row.factor * fast_exp2(exponent);
-        ds[i] = p[i] * (dp[4 * n + i] - row.delta);
-        if (MASKED && key + i / 2 * 8 > row.last_key) p[i] = ds[i] = 0;
-      }
-    }
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      out.p.words[2 * n + half] = pack_pair<T>(p[2 * half], p[2 * half + 1]);
-      out.ds.words[2 * n + half] = pack_pair<T>(ds[2 * half], ds[2 * half + 1]);
+    for (int i = first; i < first + 4; i += 2) {
+      const bool large = RARE && is_large(row);
+      s[i] = fast_exp2(large ? fminf(__fmul_rn(s[i], scale) - row.scaled_max / 2, MAX_LAG) * LOG2_E
+                             : fmaf(s[i], scale * LOG2_E, -row.scaled_max));
+      if (RARE) s[i] *= large ? row.factor : copysignf(1, row.factor);
+      if (MASKED && key + 8 * fragment_half(i) > row.last_key) s[i] = 0;
     }
   }
+}
+
+// Turns dP into dS. The dP of a hidden key may be another sequence's NaN.
+template <bool MASKED, int COUNT>
+DEVICE void find_score_gradients(float (&dp)[COUNT], const float (&p)[COUNT],
+                                 const RowStatistics *statistics) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i++)
+    dp[i] = MASKED && p[i] == 0 ? 0 : p[i] * (dp[i] - statistics[fragment_column(i)].delta);
 }
 
 // Query row 8n + lane / 4 goes to places[n] + `shift` (see weight_place).
@@ -79,28 +80,19 @@ DEVICE void store_score_gradients(const Plan &plan, const uint32_t *ds, const ui
   }
 }
 
-// Adds columns from `first_column` on to `sums`, the gradient of `model`.
-template <int COUNT>
-DEVICE void add_to_sums(float *sums, const Tensor &model, QuerySlab slab, const WorkItem &item,
-                        int first_column, const float (&d)[COUNT], float factor) {
-  const int width = (int)model.shape[3], column = first_column + threadIdx.x % 4 * 2;
+// Leaves a warpgroup's P or dS where wgmma can read it, after a fence_async_proxy.
+template <typename T, int ROWS>
+DEVICE void share_operand(SharedTile<ROWS, 64> to, const Operand<T, 64> &x) {
+  const uint32_t rows = from_row(to, threadIdx.x / 32 % 4 * 16).address;
 #pragma unroll
-  for (int half = 0; half < 2; half++) {
-    const int key = product_row() + 8 * half;
-    if (!sums || key >= item.keys) continue;
-    const int64_t row = slab.batch * model.shape[1] + item.first_key + key;
-    float *to = sums + (row * model.shape[2] + slab.head) * summed_width(width) + column;
-#pragma unroll
-    for (int n = 0; n < COUNT / 4; n++) {
-      if (8 * n >= width - first_column) break;
-      atomic_add_pair(to + 8 * n, d[4 * n + 2 * half] * factor, d[4 * n + 2 * half + 1] * factor);
-    }
-  }
+  for (int n = 0; n < 4; n++)
+    store_matrices((rows + swizzled(lane_index() % 16, lane_index() / 16)) ^ 32 * n,
+                   x.words + 4 * n);
 }
 
-template <typename T, bool HOPPER, int K, int V, int ROWS, int SWEEPS>
+template <typename T, bool HOPPER, int K, int V, int ROWS, int SWEEPS, bool ONE_PASS>
 DEVICE void sweep_item(const Plan &plan, const WorkItem &item, QuerySlab slab, int sweep) {
-  auto &memory = *(GradientMemory<K, V, ROWS> *)dynamic_shared();
+  auto &memory = *(GradientMemory<K, V, ROWS, ONE_PASS> *)dynamic_shared();
   const SelectParams &p = plan.p;
   const uint4 *queries = slab_start(plan, p.q, slab);
   const uint4 *incoming = slab_start(plan, p.dout, slab);
@@ -117,55 +109,83 @@ DEVICE void sweep_item(const Plan &plan, const WorkItem &item, QuerySlab slab, i
     if (threadIdx.x % 32 < ROWS / 4) {
       copy_async(shared_address(&memory.statistics[stage][own]),
                  statistics + row.token * p.q.shape[2] + row.head, row.selection < 0 ? 0 : 16);
-      memory.places[stage][own] = weight_place(plan, selection_in_chunk(plan, item, row), row.head);
+      const uint32_t selection = selection_in_chunk(plan, item, row);
+      memory.places[stage][own] = !ONE_PASS           ? weight_place(plan, selection, row.head)
+                                  : row.selection < 0 ? NO_ROW
+                                                      : query_row(plan, selection, row.head);
     }
     copy_async_commit();
   };
 
   constexpr int K_PART = K / SWEEPS, V_PART = V / SWEEPS;
-  const int key = item.first_key + product_row();
-  const bool stores = plan.weights && sweep == 0 && product_row() < plan.tile_keys;
+  // Past a small block's keys the tile has zeros, whose weights can be infinite.
+  const bool has_keys = product_row() < plan.tile_keys;
+  const int key = has_keys ? item.first_key + product_row() : 2 * NSA_MAX_LENGTH;
   const float scale = (float)p.scale;
   float dk[K_PART / 2] = {}, dv[V_PART / 2] = {};
   gather(0);
+  await_tiles<HOPPER>();
   for (int tile = 0; tile < tiles; tile++) {
     const auto q = as_tile(memory.q[tile % 2]);
     const auto dout = as_tile(memory.dout[tile % 2]);
     const RowStatistics *rows = memory.statistics[tile % 2];
     float s[ROWS / 2], dp[ROWS / 2];
-    await_tiles<HOPPER>();
     if constexpr (!HOPPER) gather(tile + 1);
     begin_products<HOPPER>();
     multiply_nt<T, HOPPER>(s, as_tile(memory.k), q);
     multiply_nt<T, HOPPER>(dp, as_tile(memory.v), dout);
     commit_products<HOPPER>();
     if constexpr (HOPPER) gather(tile + 1);
-    const bool large = has_large_row<ROWS>(rows);
+    const bool rare = has_rare_row<ROWS>(rows);
     await_products<HOPPER>(s, dp);
 
-    SoftmaxGradient<T, ROWS> d;
-    RARELY(large) ? differentiate_softmax<true, true>(s, dp, rows, key, scale, d)
-                  : differentiate_softmax<true, false>(s, dp, rows, key, scale, d);
+    RARELY(rare) ? find_weights<true, true>(s, rows, key, scale)
+                 : find_weights<true, false>(s, rows, key, scale);
+    find_score_gradients<true>(dp, s, rows);
+    Operand<T, ROWS> weights, ds;
+    round_fragment(&weights, s);
+    round_fragment(&ds, dp);
     begin_products<HOPPER>();
-    multiply_nn<HOPPER>(dv, d.p,
+    multiply_nn<HOPPER>(dv, weights,
                         SharedTile<ROWS, V_PART>{dout.address + sweep * ROWS * V_PART * 2});
-    multiply_nn<HOPPER>(dk, d.ds, SharedTile<ROWS, K_PART>{q.address + sweep * ROWS * K_PART * 2});
+    multiply_nn<HOPPER>(dk, ds, SharedTile<ROWS, K_PART>{q.address + sweep * ROWS * K_PART * 2});
     commit_products<HOPPER>();
-    uint32_t places[ROWS / 8];
+    if constexpr (ONE_PASS) {
+      share_operand(as_tile(memory.ds), ds);
+      fence_async_proxy();
+      const uint32_t *places = memory.places[tile % 2] + product_row(),
+                     own[2] = {places[0], places[8]};
+      __syncthreads();
+      await_products<true>(dk, dv);
+      float dq[K / 2];
+      wgmma_fence();
+      start_gemm_tn<T>(dq, as_tile(memory.ds), as_tile(memory.k));
+      wgmma_commit();
+      await_products<true>(dq);
+      await_tiles<true>();  // ahead of the sums, which its fence would wait for
 #pragma unroll
-    for (int n = 0; n < ROWS / 8; n++)
-      places[n] = memory.places[tile % 2][8 * n + threadIdx.x % 32 / 4];
-    if (stores) store_score_gradients<ROWS>(plan, d.ds.words, places, 0);
-    await_products<HOPPER>(dk, dv);
+      for (int half = 0; half < 2; half++) {
+        if (own[half] != NO_ROW)
+          add_row<true>(plan.dq_sums, own[half], p.k.shape[3], 0, dq, half, plan.dq_parts > 1);
+      }
+    } else {
+      uint32_t places[ROWS / 8];
+#pragma unroll
+      for (int n = 0; n < ROWS / 8; n++)
+        places[n] = memory.places[tile % 2][8 * n + threadIdx.x % 32 / 4];
+      if (plan.weights && sweep == 0 && has_keys)
+        store_score_gradients<ROWS>(plan, ds.words, places, 0);
+      await_products<HOPPER>(dk, dv);
+      await_tiles<HOPPER>();
+    }
   }
-  add_to_sums(plan.dk_sums, p.k, slab, item, sweep * K_PART, dk, scale);
-  add_to_sums(plan.dv_sums, p.v, slab, item, sweep * V_PART, dv, 1.0F);
+  add_key_gradients<HOPPER>(plan, item, product_row(), sweep, dk, dv);
 }
 
-template <typename T, bool HOPPER, int K, int V, int ROWS, int SWEEPS>
+template <typename T, bool HOPPER, int K, int V, int ROWS, int SWEEPS, bool ONE_PASS>
 static __global__ void __launch_bounds__(TILE_THREADS)
     select_dkdv_kernel(const __grid_constant__ Plan plan) {
-  auto &memory = *(GradientMemory<K, V, ROWS> *)dynamic_shared();
+  auto &memory = *(GradientMemory<K, V, ROWS, ONE_PASS> *)dynamic_shared();
   for (WorkItem item; take_item(plan, &memory.mailbox, &item);) {
     const QuerySlab slab = slab_of(&plan, item.slab);
     copy_tile_async<TILE_THREADS>(as_tile(memory.k), plan.p.k, slab.batch, item.first_key,
@@ -173,23 +193,28 @@ static __global__ void __launch_bounds__(TILE_THREADS)
     copy_tile_async<TILE_THREADS>(as_tile(memory.v), plan.p.v, slab.batch, item.first_key,
                                   slab.head, item.keys);
 #pragma unroll 1
-    for (int sweep = 0; sweep < SWEEPS; sweep++) {
-      if (sweep > 0) __syncthreads();
-      sweep_item<T, HOPPER, K, V, ROWS, SWEEPS>(plan, item, slab, sweep);
-    }
+    for (int sweep = 0; sweep < SWEEPS; sweep++)
+      sweep_item<T, HOPPER, K, V, ROWS, SWEEPS, ONE_PASS>(plan, item, slab, sweep);
+    end_turn(plan, item);
   }
 }
 
-template <bool HOPPER, int K, int V, int ROWS, int SWEEPS = 1>
+template <bool HOPPER, int K, int V, int ROWS, int SWEEPS = 1, bool ONE_PASS = false>
 static Status launch_dkdv(const Plan *plan, const Call *call) {
-  const Grid grid = queue_grid(plan, call, sizeof(GradientMemory<K, V, ROWS>));
-  return WITH_HALF_TYPE(plan->p.q.dtype, launch<select_dkdv_kernel<T, HOPPER, K, V, ROWS, SWEEPS>>(
-                                             call, grid, *plan));
+  const Grid grid = queue_grid(plan, call, sizeof(GradientMemory<K, V, ROWS, ONE_PASS>));
+  return WITH_HALF_TYPE(
+      plan->p.q.dtype,
+      launch<select_dkdv_kernel<T, HOPPER, K, V, ROWS, SWEEPS, ONE_PASS>>(call, grid, *plan));
 }
 
 template <bool HOPPER>
 Status select_dkdv(const Plan *plan, const Call *call) {
   const int64_t k = plan->p.k.shape[3], v = plan->p.v.shape[3];
+  if constexpr (HOPPER) {
+    if (plan->dq_sums && k <= 64 && v <= 64)
+      return launch_dkdv<true, 64, 64, 64, 1, true>(plan, call);
+    if (plan->dq_sums) return launch_dkdv<true, 128, 128, 64, 1, true>(plan, call);
+  }
   if (k <= 64 && v <= 64) return launch_dkdv<HOPPER, 64, 64, 64>(plan, call);
   if (k <= 128 && v <= 128) return launch_dkdv<HOPPER, 128, 128, (HOPPER ? 64 : 32)>(plan, call);
   if (k <= 192 && v <= 128) return launch_dkdv<HOPPER, 192, 128, 32>(plan, call);

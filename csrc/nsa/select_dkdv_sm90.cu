@@ -3,6 +3,10 @@
 // A block of threads runs two independent streams of items, so that one's softmax overlaps the
 // other's products. In each, a warp takes items from the queue and gathers their rows by TMA, in
 // boxes of 8 or 16 heads, and a warpgroup computes.
+//
+// A slab's lists all have their tokens in nearly the same order. Where its queries outgrow L2, the
+// streams *keep pace*: each starts its item as far in as the others are in theirs, and wraps round.
+// They then want the same queries at the same time.
 #include "nsa/select_dkdv.cuh"
 
 namespace nsa {
@@ -66,12 +70,15 @@ DEVICE void produce(const Plan &plan, Stream<K, V, ROWS> &stream) {
   unsigned count = 0;
   for (unsigned step = 0;; count++) {
     int number = threadIdx.x % 32 == 0 ? atomicAdd(&queue->taken, 1) : 0;
-    number = __shfl_sync(ALL_LANES, number, 0);
+    uint32_t progress =
+        threadIdx.x % 32 == 0 && plan.keeps_pace ? atomicAdd(&queue->progress, 0) : 0;
+    number = __shfl_sync(ALL_LANES, number, 0), progress = __shfl_sync(ALL_LANES, progress, 0);
     if (__all_sync(ALL_LANES, number >= queue->items)) break;
     const WorkItem item = plan.items[plan.chunk * plan.chunk_items + number];
     const QuerySlab slab = slab_of(&plan, item.slab);
     const HeadRow at = {slab.batch, item.first_key, slab.head};
-    RowCursor cursor = start_rows(plan, item, threadIdx.x % (ROWS / 8) * 8);
+    RowCursor cursor =
+        start_rows(plan, item, threadIdx.x % (ROWS / 8) * 8, (int)__umulhi(progress, item.entries));
     const uint32_t full = producer_acquire(stream.keys, state_after<1>(count));
     if (elect_one()) {
       stream.items[count % 2] = item;
@@ -80,8 +87,11 @@ DEVICE void produce(const Plan &plan, Stream<K, V, ROWS> &stream) {
       load_rows(as_tile(stream.v), &plan.v_map, full, at);
     }
     __syncwarp();
-    for (int left = __shfl_sync(ALL_LANES, cursor.rows, 0); left > 0; left -= ROWS)
+    const uint32_t pace = UINT32_MAX / (STREAMS * gridDim.x * ((cursor.rows + ROWS - 1) / ROWS));
+    for (int left = __shfl_sync(ALL_LANES, cursor.rows, 0); left > 0; left -= ROWS) {
       send_rows(plan, stream, item, slab, next_row<ROWS>(plan, cursor), step++);
+      if (plan.keeps_pace && threadIdx.x % 32 == 0) atomicAdd(&queue->progress, pace);
+    }
   }
   const uint32_t full = producer_acquire(stream.keys, state_after<1>(count));
   if (threadIdx.x % 32 == 0) {
@@ -104,32 +114,40 @@ DEVICE void consume_item(const Plan &plan, Stream<K, V, ROWS> &stream, const Wor
     consumer_wait(stream.queries, state_after<STAGES>(step));
     wgmma_fence();
     start_gemm_nt<T>(s, as_tile(stream.k), as_tile(stream.q[stage]));
+    wgmma_commit();
     start_gemm_nt<T>(dp, as_tile(stream.v), as_tile(stream.dout[stage]));
     wgmma_commit();
     const bool masked = __any_sync(ALL_LANES, stream.masked[stage]);
     const RowStatistics *statistics = stream.statistics[stage];
-    const bool large = has_large_row<ROWS>(statistics);
-    await_products<true>(s, dp);
+    const bool rare = has_rare_row<ROWS>(statistics);
+    wgmma_wait<1>();
+    hold_registers(s);
+
+    RARELY(rare) ? find_weights<true, true>(s, statistics, key, scale)
+    : masked     ? find_weights<true, false>(s, statistics, key, scale)
+                 : find_weights<false, false>(s, statistics, key, scale);
+    Operand<T, ROWS> weights, ds;
+    wgmma_wait<0>();
+    hold_registers(dp);
     if (left <= ROWS) consumer_release(stream.keys, {});
 
-    SoftmaxGradient<T, ROWS> d;
-    uint32_t places[ROWS / 8];
-    RARELY(large) ? differentiate_softmax<true, true>(s, dp, statistics, key, scale, d)
-    : masked      ? differentiate_softmax<true, false>(s, dp, statistics, key, scale, d)
-                  : differentiate_softmax<false, false>(s, dp, statistics, key, scale, d);
+    masked ? find_score_gradients<true>(dp, s, statistics)
+           : find_score_gradients<false>(dp, s, statistics);
+    round_fragment(&ds, dp);
+    round_fragment(&weights, s);
     wgmma_fence();
-    start_gemm_nn(dv, d.p, as_tile(stream.dout[stage]));
-    start_gemm_nn(dk, d.ds, as_tile(stream.q[stage]));
+    start_gemm_nn(dv, weights, as_tile(stream.dout[stage]));
+    start_gemm_nn(dk, ds, as_tile(stream.q[stage]));
     wgmma_commit();
+    uint32_t places[ROWS / 8];
 #pragma unroll
     for (int n = 0; n < ROWS / 8; n++) places[n] = stream.places[stage][n];
-    if (stores) store_score_gradients<ROWS>(plan, d.ds.words, places, g);
+    if (stores) store_score_gradients<ROWS>(plan, ds.words, places, g);
     await_products<true>(dk, dv);
     consumer_release(stream.queries, state_after<STAGES>(step));
   }
-  const QuerySlab slab = slab_of(&plan, item.slab);
-  add_to_sums(plan.dk_sums, plan.p.k, slab, item, 0, dk, scale);
-  add_to_sums(plan.dv_sums, plan.p.v, slab, item, 0, dv, 1.0F);
+  add_key_gradients<true>(plan, item, product_row(), 0, dk, dv);
+  end_turn(plan, item);
 }
 
 template <typename T, int K, int V, int ROWS>

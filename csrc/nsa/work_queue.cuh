@@ -33,7 +33,8 @@ DEVICE uint32_t first_selection(const Plan &plan, int slab) {
 struct RowCursor {
   const int *entries;
   int row, rows;
-  int selection;  // of `row`, or -1 past the end
+  int start, count;  // it goes through the `count` entries from `start` on, and round to there
+  int selection;     // of `row`, or -1 past the end
 };
 
 struct GatheredRow {
@@ -54,13 +55,14 @@ DEVICE int own_row() {
 }
 
 DEVICE void look_up(const Plan &plan, RowCursor &cursor) {
-  cursor.selection =
-      cursor.row < cursor.rows ? cursor.entries[divide(cursor.row, plan.by_group)] : -1;
+  int entry = cursor.start + divide(cursor.row, plan.by_group);
+  if (cursor.start > 0 && entry >= cursor.count) entry -= cursor.count;
+  cursor.selection = cursor.row < cursor.rows ? cursor.entries[entry] : -1;
 }
 
-DEVICE RowCursor start_rows(const Plan &plan, const WorkItem &item, int row) {
+DEVICE RowCursor start_rows(const Plan &plan, const WorkItem &item, int row, int start = 0) {
   RowCursor cursor = {plan.entries + (int64_t)item.slab * plan.slab_selections + item.first_entry,
-                      row, item.entries * plan.group};
+                      row, item.entries * plan.group, start, item.entries};
   look_up(plan, cursor);
   return cursor;
 }

@@ -9,9 +9,9 @@
 //   by token (select_pv.cuh): neighbouring tokens multiply their weights by the values (in backward
 //     the keys), and share one load of each tile that any of them chose.
 //
-// A *query slab* is as many tokens of one KV head as have queries that fit in L2. invert_indices.cu
-// sorts each slab's selections by KV tile, and cuts the lists into *work items*. A *chunk* is as
-// many slabs as the scratch holds.
+// A *query slab* is as many tokens of one KV head as have queries that fit in L2, or more in the
+// backward of long sequences. invert_indices.cu sorts each slab's selections by KV tile, and cuts
+// the lists into *work items*. A *chunk* is as many slabs as the scratch holds.
 #pragma once
 
 #include "cuda/divisor.cuh"
@@ -39,20 +39,28 @@ struct __align__(16) WorkItem {
   int first_entry, entries;  // within the slab's list
   int first_key, keys;       // rows of k
   int shift;                 // query row t sees the rows of k up to t + shift
+  int number, previous;      // in the queue: its own, and that of the item before in its list or -1
 };
 
 struct Queue {
   int items, taken;
+  uint32_t progress;    // how far through their items the streams are on average, modulo 1 = 2^32
   int has_sparse_rows;  // whether any token of the chunk is not a DENSE_ROW
 };
 
-// What backward needs to know about a query head. Its row max is stored times LOG2_E, ready for
-// one FMA. Past MAX_FAST_LOGIT it is stored times 2, which is exact and tells the two apart.
+// What backward needs to know about a query head. `scaled_max` is its row max times LOG2_E, less
+// log2 |factor|, ready for one FMA. Past MAX_FAST_LOGIT it is the row max times 2, which is exact
+// and tells the two apart.
 struct __align__(16) RowStatistics {
   float scaled_max;
   float delta;   // dout.o
   float factor;  // gate / row sum
   int last_key;  // the last row of k that it sees
+};
+
+// See gradient_sums.cuh. The rows are [B, H, TK], and either may be NULL.
+struct KeySums {
+  float *dk, *dv;
 };
 
 struct Plan {
@@ -85,7 +93,19 @@ struct Plan {
   float2 *max_and_sum;  // forward: of each row of those weights
 
   RowStatistics *statistics;  // backward: [B, TQ, HQ]
-  float *dk_sums, *dv_sums;   // backward: [B, TK, H, summed_width], or NULL
+
+  // Backward's sums (see gradient_sums.cuh). Any may be NULL.
+  bool sums_keys;  // set before plan_workspace: each item ends by adding to key_sums
+  bool wide_sums;
+  int dq_parts;  // likewise: 0, 1 for each token, or in deterministic mode one for each selection
+  KeySums key_sums;
+  float *dq_sums;      // rows [chunk_slabs, slab_tokens, dq_parts, group]
+  uint32_t *finished;  // in deterministic mode, for each item: the warps that have added theirs
+  bool keeps_pace;     // see select_dkdv_sm90.cu
+
+  // Backward leaves the selections inside a window of this many keys, if not 0, to dense_bwd_sm90.
+  int merging_window;
+  uint32_t *merged;  // [B, TQ, H]: bit n is set for the KV tile n before the token's own
 };
 
 struct QuerySlab {
@@ -105,12 +125,17 @@ HOST_DEVICE const RowStatistics *statistics_of(const Plan *plan, HeadRow row) {
   return plan->statistics + (row.batch * shape[1] + row.token) * shape[2] + row.head;
 }
 
-// The length of a row of dk_sums or dv_sums.
-HOST_DEVICE int summed_width(int64_t width) { return ((int)width + 7) / 8 * 8; }
+// Gathers address a slab's rows by 32-bit counts of 16 bytes. Its tokens, and a group's heads, may
+// each span this many elements.
+constexpr int64_t GATHER_REACH = 1LL << 34;
 
+constexpr int DENSE_TILE_ROWS = 256;
 constexpr int MAX_BOX_HEADS = 16;
 constexpr int INDEX_WARPS = 32;
 constexpr int SHARED_COUNTERS = 8192;
+
+// The length of a row of decoding's partial sums.
+HOST_DEVICE int summed_width(int64_t width) { return ((int)width + 7) / 8 * 8; }
 
 HOST_DEVICE int chunk_count(const Plan *plan) {
   return (int)ceil_div(plan->slabs, plan->chunk_slabs);
@@ -145,5 +170,10 @@ template <bool HOPPER>
 Status select_dkdv(const Plan *plan, const Call *call);
 Status select_dkdv_sm90(const Plan *plan, const Call *call);
 Status select_bwd_fp32(const Plan *plan, const Call *call);
+Status dense_bwd_sm90(const Plan *plan, const SelectBwdParams *all, const KeySums *sums,
+                      const Call *call);
+Status round_key_sums(const Plan *plan, const Call *call, KeySums sums, const Tensor *dk,
+                      const Tensor *dv);
+Status round_query_sums(const Plan *plan, const Call *call);
 
 }  // namespace nsa

@@ -36,7 +36,8 @@ def test_the_shapes_reach_their_kernels(path, device, launches, rows, group, blo
     assert ("select_dense_kernel" in names) == (hopper and rows == 33)
     assert ("select_qk_kernel" in names) == (rows == 9 or (rows == 33 and not hopper))
     assert ("select_dkdv_sm90_kernel" in names) == (hopper and group % 8 == 0)
-    assert f"select_{path}.cu" in names and "select_pv_kernel" in names
+    assert f"select_{path}.cu" in names
+    assert ("select_pv_kernel" in names) == (not hopper or rows == 9 or group == 8)
 
 
 @KERNELS

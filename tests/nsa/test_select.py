@@ -204,10 +204,17 @@ def test_deterministic_mode_is_right(device, dtype, deterministic):
     check_select(q, k, v, any_indices(q, k, 5, 16), block_size=16)
 
 
+@pytest.mark.parametrize(("dtype", "group"), [(BF16, 3), (BF16, 16), (torch.float32, 3)], ids=str)
+def test_deterministic_mode_with_a_list_of_several_items(device, dtype, group, deterministic):
+    q, k, v = qkv(device, dtype, 600 // group, 260, heads=group, size=16)
+    check_select(q, k, v, same_indices(q, k, [0, 3]))
+
+
 @pytest.mark.large
-@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=["bf16", "fp32"])
-def test_deterministic_mode_repeats(device, dtype, deterministic):
-    q, k, v = qkv(device, dtype, 3000 if device.type == "cuda" else 200, heads=32, kv_heads=2)
+@pytest.mark.parametrize(("dtype", "group"), [(BF16, 2), (BF16, 16), (torch.float32, 16)], ids=str)
+def test_deterministic_mode_repeats(device, dtype, group, deterministic):
+    tokens = 3000 if device.type == "cuda" else 200
+    q, k, v = qkv(device, dtype, tokens, heads=2 * group, kv_heads=2)
     function = partial(nsa.select, block_indices=any_indices(q, k, 8, 64))
     first, *others = (with_gradients(function, q, k, v) for _ in range(3))
     for other in others:
@@ -289,6 +296,23 @@ class TestLarge:
         )
         for i, actual in enumerate((o[:, rows], dq[:, rows], dk, dv)):
             assert_accurate(f"result {i}", actual, exact[i], plain[i], 3 if i else 2)
+
+    def test_slabs_that_outgrow_the_cache(self, device):
+        """The gradients equal those of four calls, each with a quarter of the queries."""
+        tokens, rows = 2**17, 8192
+        q, k, v = qkv(device, BF16, rows, tokens, heads=16, size=128)
+        indices = torch.randint((tokens - rows) // 64, (1, rows, 1, 8), device=device)
+        incoming = torch.randn_like(q)
+
+        def gradients(part):
+            function = partial(nsa.select, block_indices=indices[:, part])
+            return with_gradients(function, q[:, part], k, v, incoming=incoming[:, part])[1:]
+
+        parts = [gradients(slice(i, i + rows // 4)) for i in range(0, rows, rows // 4)]
+        dq, dk, dv = zip(*parts, strict=True)
+        expected = torch.cat(dq, 1), *(torch.stack(x).float().sum(0) for x in (dk, dv))
+        for actual, x in zip(gradients(slice(None)), expected, strict=True):
+            assert (actual.float() - x).norm() < 2**-7 * x.float().norm()
 
     def test_long_lists(self, device):
         """Every token chooses from few blocks, so lists are cut into many items."""

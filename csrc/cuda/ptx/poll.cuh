@@ -1,4 +1,5 @@
-// mbarriers before Hopper, which alone can suspend a thread or let it arrive with a count.
+// Waiting by polling: on global memory, and on mbarriers before Hopper, which alone can suspend a
+// thread or let it arrive with a count.
 #pragma once
 
 #include "cuda/types.cuh"
@@ -21,4 +22,10 @@ DEVICE void mbarrier_arrive_for_warp(uint32_t barrier) {
       "mbarrier.arrive.noComplete.shared::cta.b64 state, [%0], 31;\n"
       "mbarrier.arrive.shared::cta.b64 state, [%0];}" ::"r"(barrier)
       : "memory");
+}
+
+// Waits until another block sets `bit` in global memory, and then sees what that wrote before.
+DEVICE void await_bit(const uint32_t *word, uint32_t bit) {
+  for (uint32_t seen = 0; !(seen & bit);)
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(word) : "memory");
 }

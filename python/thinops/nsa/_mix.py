@@ -62,6 +62,9 @@ _TENSORS = tensor_count(_Inputs)
 _SELECTED = "q k v g_slc g_cmp g_swa o_cmp o_swa indices counts cu_q cu_k block scale"
 _Selection = namedtuple("_Selection", _SELECTED)  # type: ignore[misc]
 _selection_of = attrgetter(*_SELECTED.split())
+_READ_BY_BACKWARD = [name for name in _Inputs._fields if name != "cu_shortened"]
+_BackwardInputs = namedtuple("_BackwardInputs", _READ_BY_BACKWARD)  # type: ignore[misc]
+_backward_inputs_of = attrgetter(*_READ_BY_BACKWARD)
 
 
 def compression_inputs(q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> Inputs:
@@ -123,19 +126,20 @@ def _run_backward(
 ) -> Gradients:
     gradients = _new_gradients(x, wanted)
     dq, dk, dv, dg_slc, dg_cmp, dg_swa, dk_cmp, dv_cmp, dk_swa, dv_swa = gradients
-    _zero(dk_cmp, dv_cmp, dk_swa, dv_swa)
-    k_swa, v_swa = x.k_swa, x.v_swa
-    if k_swa is None:
-        k_swa, v_swa, dk_swa, dv_swa = x.k, x.v, dk, dv
+    near = (dk, dv) if x.k_swa is None else (dk_swa, dv_swa)
     do_cmp, delta_cmp = _new_dout_and_delta(x.o_cmp, (dq, dk_cmp, dv_cmp))
-    do_swa, delta_swa = _new_dout_and_delta(x.o_swa, (dq, dk_swa, dv_swa))
-    C.nsa_select_bwd(
-        _Selection._make(_selection_of(x)), o_slc=own, lse=statistics, dout=dout, dlse=dlse,
-        deterministic=torch.are_deterministic_algorithms_enabled(),
+    do_swa, delta_swa = _new_dout_and_delta(x.o_swa, (dq, *near))
+    took_branches = C.nsa_select_bwd(
+        _BackwardInputs._make(_backward_inputs_of(x)), o_slc=own, lse=statistics, dout=dout,
+        dlse=dlse, deterministic=torch.are_deterministic_algorithms_enabled(),
         dq=dq, dk=dk, dv=dv, dg_slc=dg_slc, dg_cmp=dg_cmp, dg_swa=dg_swa,
         do_cmp=do_cmp, delta_cmp=delta_cmp, do_swa=do_swa, delta_swa=delta_swa,
+        dk_cmp=dk_cmp, dv_cmp=dv_cmp, dk_swa=dk_swa, dv_swa=dv_swa,
     )  # fmt: skip
-    incoming: Pair
+    if took_branches:
+        return gradients
+    _zero(dk_cmp, dv_cmp, dk_swa, dv_swa)
+    incoming: tuple[Tensor, Tensor | None]
     compression = (x.size, x.stride)
     blocks = Blocks(x.cu_q, x.cu_k, x.cu_cmp, x.k.shape[1], x.block, compression, x.cu_shortened)
     if delta_cmp is not None:
@@ -144,10 +148,11 @@ def _run_backward(
         incoming = (dout, x.g_cmp) if do_cmp is None else (do_cmp, None)
         add_gradients(branch, outputs, *incoming, delta_cmp, (dq, dk_cmp, dv_cmp))
     if delta_swa is not None:
+        k_swa, v_swa = (x.k, x.v) if x.k_swa is None else (x.k_swa, x.v_swa)
         branch = window_inputs(x.q, k_swa, v_swa, blocks, x.scale, x.window)
         outputs = (x.o_swa, x.lse_swa, x.correction_swa)
         incoming = (dout, x.g_swa) if do_swa is None else (do_swa, None)
-        add_gradients(branch, outputs, *incoming, delta_swa, (dq, dk_swa, dv_swa))
+        add_gradients(branch, outputs, *incoming, delta_swa, (dq, *near))
     return gradients
 
 
