@@ -32,7 +32,7 @@ struct PoolKernelParams {
   bool vectors;
 };
 
-template <typename T>
+template <typename T, bool BACKWARD>
 static __global__ void __launch_bounds__(THREADS)
     pool_kernel(const __grid_constant__ PoolKernelParams params) {
   constexpr int LENGTH = VECTOR_LENGTH<T>;
@@ -49,7 +49,7 @@ static __global__ void __launch_bounds__(THREADS)
     return offset_of(&p.tokens, row.batch, entry.start + t, row.head);
   };
 
-  if (p.backward) {
+  if constexpr (BACKWARD) {
     for (int first = 0; present && first < entry.owned; first += pool_step(&p)) {
       float sum[LENGTH] = {}, x[LENGTH];
       for (int back = earlier_holders(&p, entry, first); back >= 0; back--) {
@@ -63,25 +63,25 @@ static __global__ void __launch_bounds__(THREADS)
       for (int t = first + sharer; t < min(first + pool_step(&p), length); t += SHARERS)
         store_vector<T>(p.tokens, token(t), column, params.vectors, sum);
     }
-    return;
-  }
-  float mean[LENGTH] = {};
+  } else {
+    float mean[LENGTH] = {};
 #pragma unroll 4
-  for (int t = sharer; t < length; t += SHARERS) {
-    float x[LENGTH];
-    load_vector<T>(p.tokens, token(t), column, params.vectors, x);
+    for (int t = sharer; t < length; t += SHARERS) {
+      float x[LENGTH];
+      load_vector<T>(p.tokens, token(t), column, params.vectors, x);
 #pragma unroll
-    for (int i = 0; i < LENGTH; i++) mean[i] += x[i];
+      for (int i = 0; i < LENGTH; i++) mean[i] += x[i];
+    }
+#pragma unroll
+    for (int i = 0; i < LENGTH; i++) {
+#pragma unroll
+      for (int step = VECTORS_PER_WARP; step < 32; step *= 2)
+        mean[i] += __shfl_xor_sync(ALL_LANES, mean[i], step);
+      mean[i] /= max(length, 1);
+    }
+    if (present && sharer == 0)
+      store_vector<T>(p.pooled, offset_of(p.pooled, row), column, params.vectors, mean);
   }
-#pragma unroll
-  for (int i = 0; i < LENGTH; i++) {
-#pragma unroll
-    for (int step = VECTORS_PER_WARP; step < 32; step *= 2)
-      mean[i] += __shfl_xor_sync(ALL_LANES, mean[i], step);
-    mean[i] /= max(length, 1);
-  }
-  if (present && sharer == 0)
-    store_vector<T>(p.pooled, offset_of(p.pooled, row), column, params.vectors, mean);
 }
 
 extern "C" Status pool_cuda(const PoolParams *p, const Call *call) {
@@ -93,7 +93,8 @@ extern "C" Status pool_cuda(const PoolParams *p, const Call *call) {
   params.vector_count = x.shape[0] * p->pooled.shape[1] * x.shape[2] * params.vectors_per_head;
   params.vectors = rows_are_vectors(&x) && rows_are_vectors(&p->pooled);
   const Grid grid = {ceil_div(params.vector_count * SHARERS, THREADS), THREADS};
-  return WITH_FLOAT_TYPE(x.dtype, launch<pool_kernel<T>>(call, grid, params));
+  return WITH_FLOAT_TYPE(x.dtype, WITH_BOOL(BACKWARD, p->backward,
+                                            launch<pool_kernel<T, BACKWARD>>(call, grid, params)));
 }
 
 }  // namespace nsa
