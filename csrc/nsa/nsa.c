@@ -265,6 +265,7 @@ static Status check_topk(TopkParams *p, const Call *call) {
   REQUIRE(p->stride > 0 && p->block % p->stride == 0,
           "stride must divide block_size = %" PRId64 ", got %" PRId64, p->block, p->stride);
   p->block_strides = (int)(p->block / p->stride), p->entry_strides = (int)(p->size / p->stride);
+  p->block_bits = __builtin_ctzll(p->block), p->stride_bits = __builtin_ctzll(p->stride);
   TRY(check_tokens(p->tokens));
   TRY(check_scale(p->scale));
   TRY(check_per_head(&p->lse, q, DTYPE_BIT(F32)));

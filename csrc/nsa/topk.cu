@@ -1,132 +1,52 @@
-// Top-k in two kernels: one sums each entry's probabilities over the group, the other chooses.
-//
-// A *unit* is a tile of one KV head's tokens. The sums of as many units as fit in a bounded scratch
-// are alive at a time. On tensor cores a tile has 64 tokens: a product takes one head of each and
-// 64 pooled keys, so the sum over heads stays in registers. fp32 and packed decoding have tiles of
-// one token.
+// Top-k on CUDA. For each chunk of tokens, as many as have scores that fit in a bounded scratch,
+// one kernel scores (topk_scores.cuh) and one chooses, with a warp for each row (topk_choose.cuh).
 #include "cuda/launch.cuh"
-#include "nsa/head_rows.cuh"
-#include "nsa/tiles.cuh"
-#include "nsa/topk.h"
+#include "cuda/ptx/memory.cuh"
+#include "nsa/dispatch.cuh"
+#include "nsa/topk_choose.cuh"
+#include "nsa/topk_scores.cuh"
 
 namespace nsa {
+namespace {
 
-constexpr int64_t SCRATCH_BYTES = 128 << 20;
-constexpr int TILE = 64, WARPS = TILE_THREADS / 32, BLOCKS_PER_MULTIPROCESSOR = 16;
-constexpr int MIN_ROWS_FOR_TILES = 8;  // per packed sequence; fewer would waste the scratch
+constexpr int64_t SCRATCH_BYTES_PER_MULTIPROCESSOR = 4 << 20;
+constexpr int WARPS = 4;
 
 struct Choice {
-  TopkParams p;
-  int tile, tiles;  // tokens in a unit, and units per KV head
-  int columns;      // of `scores`
-  int splits;       // blocks of threads that share a unit's keys
-  int64_t first_unit, units;
-  float *scores;  // [units, tile, columns]
-  bool vectors;
+  Scoring s;
+  int rows;
+  int block_columns;    // 0 unless mixes_entries
+  float *block_scores;  // [rows, block_columns]
 };
 
-struct Unit {
-  int batch, head, first_token, tokens;
-};
-
-DEVICE Unit unit_of(const Choice &choice, int64_t number) {
-  const TopkParams &p = choice.p;
-  const int64_t rows = p.q.shape[1], batch_head = (choice.first_unit + number) / choice.tiles;
-  const int64_t tile = choice.first_unit + number - batch_head * choice.tiles;
-  PackedTile found = {0, tile * choice.tile};
-  Span span = {0, rows};
-  if (given(&p.cu_q) && choice.tile > 1) {
-    found = packed_tile(&p.cu_q, rows, choice.tile, tile);
-    span = sequence_span(&p.cu_q, found.sequence, rows);
-  }
-  return {(int)(batch_head / p.k.shape[2]), (int)(batch_head % p.k.shape[2]),
-          (int)(span.start + found.row), (int)clamp64(span.length - found.row, 0, choice.tile)};
+// NSA's blocks have the probabilities of single entries, or block_score() of several.
+HOST_DEVICE bool mixes_entries(const TopkParams *p) {
+  return !p->indexer && (p->block_strides > 1 || p->entry_strides > 1);
 }
 
-DEVICE float lse_of(const TopkParams &p, HeadRow row) {
-  return ((const float *)p.lse.data)[offset_of(p.lse, row)];
+// Writes every `step`-th of those block scores, from `first` on. With the paper's sizes a block's
+// entries are one vector and the element after it.
+DEVICE void mix_entries(const TopkParams &p, Candidates c, const float *probabilities,
+                        float *scores, int first, int step) {
+  const bool papers = p.block_strides == 4 && p.entry_strides == 2;
+  const int whole = papers ? min(c.scored, (c.entries - 1) / 4) : 0;
+  int j = first;
+#pragma unroll 4
+  for (; j < whole; j += step) {
+    const float4 x = ((const float4 *)probabilities)[j];
+    scores[j] = x.x + 2 * x.y + 2 * x.z + 2 * x.w + probabilities[4 * j + 4];
+  }
+  for (; j < c.scored; j += step) scores[j] = block_score(&p, c, probabilities, 1 + j);
 }
 
-template <typename T, int WIDTH>
-static __global__ void __launch_bounds__(TILE_THREADS)
-    score_tiles(const __grid_constant__ Choice choice) {
-  const TopkParams &p = choice.p;
-  const int number = blockIdx.x / choice.splits, group = group_size(&p.q, &p.k);
-  const Unit unit = unit_of(choice, number);
-  if (unit.tokens == 0) return;
-  const Candidates last = candidates_of(&p, unit.first_token + unit.tokens - 1);
-  auto *queries = (uint16_t(*)[TILE][WIDTH])dynamic_shared() + 1;  // two stages, after the keys
-  const auto keys = as_tile(queries[-1]);
-  const int row = product_row();
-  const float scale = (float)p.scale * LOG2_E;
-  const auto copy_head = [&](int g) {
-    if (g == group) return;
-    copy_tile_async<TILE_THREADS>(as_tile(queries[g % 2]), p.q, unit.batch, unit.first_token,
-                                  unit.head * group + g, unit.tokens);
-    copy_async_commit();
-  };
-
-  for (int first = blockIdx.x % choice.splits * TILE; first < last.entries;
-       first += choice.splits * TILE) {
-    __syncthreads();
-    copy_tile_async<TILE_THREADS>(keys, p.k, unit.batch, last.first_key + last.first_entry + first,
-                                  unit.head, last.entries - first);
-    copy_head(0);
-    float sums[32] = {}, s[32], lse[2];
-    for (int g = 0; g < group; g++) {
-#pragma unroll
-      for (int half = 0; half < 2; half++) {
-        const int token = unit.first_token + min(row + 8 * half, unit.tokens - 1);
-        lse[half] = lse_of(p, {unit.batch, token, unit.head * group + g}) * LOG2_E;
-      }
-      await_tiles<false>();
-      copy_head(g + 1);
-      multiply_nt<T, false>(s, as_tile(queries[g % 2]), keys);
-#pragma unroll
-      for (int i = 0; i < 32; i++) sums[i] += fast_exp2(s[i] * scale - lse[fragment_half(i)]);
-    }
-    float *out = choice.scores + ((int64_t)number * TILE + row) * choice.columns + first;
-#pragma unroll
-    for (int i = 0; i < 32; i += 2) {
-      *(float2 *)(out + fragment_half(i) * 8 * choice.columns + i / 4 * 8 + threadIdx.x % 4 * 2) =
-          make_float2(sums[i], sums[i + 1]);
-    }
-  }
-}
-
-// A warp takes one entry at a time, and eight lanes take a head.
-template <typename T>
-static __global__ void __launch_bounds__(TILE_THREADS)
-    score_tokens(const __grid_constant__ Choice choice) {
-  constexpr int LENGTH = VECTOR_LENGTH<T>, LANES = 8;
-  const TopkParams &p = choice.p;
-  const int number = blockIdx.x / choice.splits, group = group_size(&p.q, &p.k);
-  const int lane = threadIdx.x % 32;
-  const Unit unit = unit_of(choice, number);
-  const Candidates c = candidates_of(&p, unit.first_token);
-  for (int j = blockIdx.x % choice.splits * WARPS + threadIdx.x / 32; j < c.entries;
-       j += choice.splits * WARPS) {
-    const int64_t key = offset_of(&p.k, unit.batch, c.first_key + c.first_entry + j, unit.head);
-    float sum = 0;
-    for (int g = lane / LANES; g - lane / LANES < group; g += 32 / LANES) {
-      const HeadRow row = {unit.batch, unit.first_token, unit.head * group + min(g, group - 1)};
-      float dot = 0, q[LENGTH], k[LENGTH];
-      for (int column = lane % LANES * LENGTH; column < p.k.shape[3]; column += LANES * LENGTH) {
-        load_vector<T>(p.q, offset_of(p.q, row), column, choice.vectors, q);
-        load_vector<T>(p.k, key, column, choice.vectors, k);
-#pragma unroll
-        for (int i = 0; i < LENGTH; i++) dot += q[i] * k[i];
-      }
-      dot = warp_sum<LANES>(dot) * (float)p.scale * LOG2_E;
-      if (g < group && lane % LANES == 0) sum += fast_exp2(dot - lse_of(p, row) * LOG2_E);
-    }
-    sum = warp_sum(sum);
-    if (lane == 0) choice.scores[(int64_t)number * choice.columns + j] = sum;
-  }
+// How many scores a row has.
+DEVICE int score_count(const TopkParams &p, Candidates c) {
+  return p.indexer ? c.entries >> p.block_bits : mixes_entries(&p) ? c.scored : c.entries;
 }
 
 DEVICE float score_of(const TopkParams &p, HeadRow query, HeadRow key) {
-  const int64_t q = offset_of(p.q, query), k = offset_of(p.k, key);
+  const int64_t q = offset_of(&p.q, query.batch, query.token, query.head),
+                k = offset_of(&p.k, key.batch, key.token, key.head);
   float dot = 0;
 #pragma unroll 1
   for (int c = 0; c < p.k.shape[3]; c++)
@@ -137,11 +57,11 @@ DEVICE float score_of(const TopkParams &p, HeadRow query, HeadRow key) {
 
 // If a token has a coarse lse, its warp scores its entries again. `token.head` is its KV head.
 DEVICE void rescore_if_coarse(const TopkParams &p, HeadRow token, Candidates c, float *scores) {
-  const int lane = lane_index(), group = group_size(&p.q, &p.k);
+  const int lane = lane_index(), group = p.group;
   bool coarse = false;
 #pragma unroll 1
   for (int g = lane; g < group; g += 32)
-    coarse |= is_coarse(lse_of(p, {token.batch, token.token, token.head * group + g}));
+    coarse |= is_coarse(*lse_of(p, token.batch, token.token, token.head * group + g));
   if (!RARELY(__any_sync(ALL_LANES, coarse))) return;
   for (int g = 0; g < group; g++) {
     const auto score = [&](int entry) {
@@ -160,94 +80,76 @@ DEVICE void rescore_if_coarse(const TopkParams &p, HeadRow token, Candidates c, 
   __syncwarp();  // a block's score reads what other lanes wrote
 }
 
-DEVICE uint64_t warp_best(uint64_t value) {
-  const uint32_t high = __reduce_max_sync(ALL_LANES, (uint32_t)(value >> 32));
-  const uint32_t low = __reduce_max_sync(ALL_LANES, value >> 32 == high ? (uint32_t)value : 0U);
-  return (uint64_t)high << 32 | low;
-}
-
-// A warp per token. Each lane keeps the best two of its blocks, and looks again when both are gone.
-template <bool ENTRY_IS_BLOCK>
-static __global__ void __launch_bounds__(TILE_THREADS, ENTRY_IS_BLOCK ? 12 : 8)
+__global__ void __launch_bounds__(32 * WARPS, 8)
     choose_blocks(const __grid_constant__ Choice choice) {
-  const TopkParams &p = choice.p;
-  const int64_t row = (int64_t)blockIdx.x * WARPS + threadIdx.x / 32;
-  if (row >= choice.units * choice.tile) return;
-  const Unit unit = unit_of(choice, row / choice.tile);
-  const int lane = threadIdx.x % 32, token = (int)(row % choice.tile);
-  if (token >= unit.tokens) return;
-  const Candidates c = candidates_of(&p, unit.first_token + token);
-  float *scores = choice.scores + row * choice.columns;
-  if (c.entries > 0)
-    rescore_if_coarse(p, {unit.batch, unit.first_token + token, unit.head}, c, scores);
-  const int scored = ENTRY_IS_BLOCK ? c.entries : c.scored;
-  const int slots = (int)p.indices.shape[3], filled = min(slots, c.forced + scored);
-  int *out = (int *)p.indices.data +
-             offset_of(&p.indices, unit.batch, unit.first_token + token, unit.head);
-  for (int slot = lane; slot < slots; slot += 32) {
-    if (slot < c.forced || slot >= filled)
-      out[slot] = slot < c.forced ? forced_block(&p, c, slot) : -1;
+  const Scoring &s = choice.s;
+  const TopkParams &p = s.p;
+  const int warp = uniform_warp_index(), row = blockIdx.x * WARPS + warp;
+  if (row >= choice.rows) return;
+  if (row == 0 && lane_index() == 0) *s.taken = 0;
+  int batch = row;
+  const int head = take_digit(batch, s.heads), token = s.first_token + take_digit(batch, s.tokens);
+  const Candidates c = candidates_of(&p, token);
+  float *scores = s.scores + (int64_t)row * s.columns;
+  if (!p.indexer && c.entries > 0) rescore_if_coarse(p, {batch, token, head}, c, scores);
+  if (choice.block_columns > 0) {
+    float *mixed = choice.block_scores + (int64_t)row * choice.block_columns;
+    mix_entries(p, c, scores, mixed, lane_index(), 32);
+    __syncwarp();
+    scores = mixed;
   }
-  uint64_t previous = ~0ULL, best = 0, second = 0;
-  bool spent = true;
-  for (int slot = c.forced; slot < filled; slot++) {
-    if (__any_sync(ALL_LANES, spent)) {
-      best = second = 0;
-      for (int j = lane; j < scored; j += 32) {
-        const float score = ENTRY_IS_BLOCK ? scores[j] : block_score(&p, c, scores, j + 1);
-        const uint64_t value = sort_key(__float_as_int(score), j + 1);
-        if (value >= previous) continue;
-        second = max(second, min(best, value));
-        best = max(best, value);
-      }
-    }
-    previous = warp_best(best);
-    spent = best == previous && second == 0;
-    if (best == previous) out[slot] = block_of_sort_key(best), best = second, second = 0;
-  }
+  choose_row(p, c, (const int *)scores, score_count(p, c), (Shortlist *)dynamic_shared() + warp,
+             (int *)p.indices.data + offset_of(&p.indices, batch, token, head));
 }
 
-static Status score_units(const Choice &choice, const Call *call) {
-  const Tensor &k = choice.p.k;
-  Grid grid = {choice.units * choice.splits, TILE_THREADS};
-  if (choice.tile == 1)
-    return WITH_FLOAT_TYPE(k.dtype, launch<score_tokens<T>>(call, grid, choice));
-  grid.shared_bytes = 3 * TILE * (int)round_up(k.shape[3], PANEL) * 2;
-  return WITH_HALF_TYPE(k.dtype,
-                        WITH_WIDTH(K, k.shape[3], launch<score_tiles<T, K>>(call, grid, choice)));
+Status score(const Scoring &s, const Call *call) {
+  const TopkParams &p = s.p;
+  const bool packed_decoding = !p.indexer && given(&p.cu_q) && has_few_rows(p);
+  if (!has_feature(call, HOPPER_FEATURES) || p.q.dtype == F32 || packed_decoding ||
+      !suits_tma(&p.q) || !suits_tma(&p.k))
+    return score_sm80(s, call);
+  return ON_SM90(score_sm90(s, call));
 }
+
+// Sizes the chunk that ends before token `end`, and returns the bytes of its scores.
+int64_t plan_chunk(Choice *choice, int64_t end, int64_t budget) {
+  Scoring &s = choice->s;
+  const TopkParams &p = s.p;
+  const int64_t keys = given(&p.cu_q) ? p.tokens : max64(p.tokens - (p.q.shape[1] - end), 0);
+  const int64_t entries = clamp64(keys / p.stride, 1, max64(p.k.shape[1], 1));
+  const int64_t blocks = round_up(max64(keys / p.block, 1), 4);
+  s.columns = (int)(p.indexer ? blocks : round_up(entries, STEP_ENTRIES));
+  choice->block_columns = mixes_entries(&p) ? (int)blocks : 0;
+  const int64_t token_rows = p.q.shape[0] * s.heads.value;
+  const int64_t token_bytes = 4 * token_rows * (s.columns + choice->block_columns);
+  const int64_t fitting = max64(budget / token_bytes, 1);
+  const int64_t tokens =
+      min64(end, fitting > STEP_TOKENS ? fitting / STEP_TOKENS * STEP_TOKENS : fitting);
+  s.first_token = (int)(end - tokens), s.tokens = make_divisor(tokens);
+  choice->rows = (int)(tokens * token_rows);
+  return tokens * token_bytes;
+}
+
+}  // namespace
 
 extern "C" Status topk_cuda(TopkParams *p, const Call *call) {
-  if (p->indexer) return fail(RUNTIME_FAILURE, "the indexer's top-k has no CUDA kernel");
-  const bool packed = given(&p->cu_q);
-  const int64_t rows = p->q.shape[1], sequences = packed ? sequence_count(&p->cu_q) : 0;
-  const bool tiled = p->q.dtype != F32 && rows >= MIN_ROWS_FOR_TILES * sequences;
-  if (tiled) {
-    TRY(cuda_align_rows(call, &p->q));
-    TRY(cuda_align_rows(call, &p->k));
-  }
-  if (tiled && packed)  // no tile covers the rows past the last offset
-    TRY(cuda_status(cudaMemsetAsync(p->indices.data, 0xff, 4 * element_count(&p->indices),
-                                    (cudaStream_t)call->stream)));
-  Choice choice = {*p, tiled ? TILE : 1};
-  choice.tiles = (int)(tiled && packed ? packed_tile_count(&p->cu_q, rows, TILE)
-                                       : ceil_div(rows, choice.tile));
-  choice.columns = (int)round_up(max64(min64(p->tokens / p->stride, p->k.shape[1]), 1), TILE);
-  choice.vectors = rows_are_vectors(&p->q) && rows_are_vectors(&p->k);
-  const int64_t units = p->k.shape[0] * p->k.shape[2] * choice.tiles;
-  if (units == 0) return OK;
-  const int64_t unit_bytes = 4LL * choice.tile * choice.columns;
-  const int64_t chunk = ceil_div(units, ceil_div(units, max64(SCRATCH_BYTES / unit_bytes, 1)));
-  TRY(scratch(call, chunk * unit_bytes, (void **)&choice.scores));
-  choice.splits = (int)min64(ceil_div(BLOCKS_PER_MULTIPROCESSOR * call->multiprocessors, chunk),
-                             choice.columns / (tiled ? TILE : WARPS));
-  for (; choice.first_unit < units; choice.first_unit += chunk) {
-    choice.units = min64(chunk, units - choice.first_unit);
-    TRY(score_units(choice, call));
-    const Grid grid = {ceil_div(choice.units * choice.tile, WARPS), TILE_THREADS};
-    TRY(p->size == p->block && p->stride == p->block
-            ? launch<choose_blocks<true>>(call, grid, choice)
-            : launch<choose_blocks<false>>(call, grid, choice));
+  Tensor *inputs[] = {&p->q, &p->k};
+  TRY(cuda_align_all_rows(call, inputs, COUNT_OF(inputs)));
+  Choice choice = {{*p}};
+  Scoring &s = choice.s;
+  s.heads = make_divisor(p->indices.shape[2]);
+  const int64_t budget = SCRATCH_BYTES_PER_MULTIPROCESSOR * call->multiprocessors;
+  int64_t bytes = plan_chunk(&choice, p->q.shape[1], budget);  // the last has the longest rows
+  if (s.first_token > 0) bytes = max64(bytes, budget);
+  TRY(scratch(call, bytes + sizeof *s.taken, (void **)&s.scores));
+  s.taken = (int *)s.scores + bytes / 4;
+  TRY(cuda_zero(call, s.taken, sizeof *s.taken));
+  for (int64_t end = p->q.shape[1]; end > 0; end = s.first_token) {
+    plan_chunk(&choice, end, budget);
+    choice.block_scores = s.scores + (int64_t)choice.rows * s.columns;
+    TRY(score(s, call));
+    TRY(launch<choose_blocks>(
+        call, {ceil_div(choice.rows, WARPS), 32 * WARPS, WARPS * sizeof(Shortlist)}, choice));
   }
   return OK;
 }

@@ -25,6 +25,7 @@ typedef struct {
 
   // The checks set these, and for the indexer also cu_cmp, tokens, size and stride.
   bool indexer;
+  int block_bits, stride_bits;       // the logarithms of `block` and `stride`
   int block_strides, entry_strides;  // block / stride and size / stride
   int group, sharers;                // HQ / H, and H / the heads of k
 } TopkParams;
@@ -53,10 +54,10 @@ HOST_DEVICE Candidates candidates_at(const TopkParams *p, int sequence, int posi
   if (position < 0) return c;
   const Span keys = sequence_span(&p->cu_cmp, sequence, p->k.shape[1]);
   const int overhang = p->entry_strides - 1, most_forced = p->indexer ? 1 : 3;
-  c.own = position / (int)p->block;
+  c.own = position >> p->block_bits;
   c.forced = c.own < most_forced ? c.own + 1 : most_forced;
   c.scored = c.own + 1 - c.forced;
-  c.visible = (int)clamp64((position + 1) / (int)p->stride - overhang, 0, keys.length);
+  c.visible = (int)clamp64(((position + 1) >> p->stride_bits) - overhang, 0, keys.length);
   c.first_entry = (int)max64(first_scored(p) * p->block_strides - overhang, 0);
   const int end = c.scored > 0 ? (first_scored(p) + c.scored) * p->block_strides : 0;
   c.entries = (int)max64(min64(end, c.visible) - c.first_entry, 0);
@@ -69,16 +70,26 @@ HOST_DEVICE Candidates candidates_of(const TopkParams *p, int64_t row) {
   return candidates_at(p, place.sequence, place.position);
 }
 
+// The entries that count toward a block, and how often each does.
+HOST_DEVICE int first_overlapping(const TopkParams *p, int block) {
+  return (int)max64(block * p->block_strides - p->entry_strides + 1, 0);
+}
+
+HOST_DEVICE int overlapping_end(const TopkParams *p, Candidates c, int block) {
+  return (int)min64((block + 1) * p->block_strides, c.first_entry + c.entries);
+}
+
+HOST_DEVICE float shared_strides(const TopkParams *p, int block, int entry) {
+  const int begin = block * p->block_strides, end = begin + p->block_strides;
+  return (float)(int)(min64(entry + p->entry_strides, end) - max64(entry, begin));
+}
+
 // NSA's. `probabilities` are those of the `c.entries` entries from `c.first_entry` on.
 HOST_DEVICE float block_score(const TopkParams *p, Candidates c, const float *probabilities,
                               int block) {
-  const int begin = block * p->block_strides, end = begin + p->block_strides;
-  const int stop = (int)min64(end, c.first_entry + c.entries);
   float score = 0;
-  for (int i = (int)max64(begin - p->entry_strides + 1, 0); i < stop; i++) {
-    const int shared = (int)(min64(i + p->entry_strides, end) - max64(i, begin));
-    score += (float)shared * probabilities[i - c.first_entry];
-  }
+  for (int i = first_overlapping(p, block); i < overlapping_end(p, c, block); i++)
+    score += shared_strides(p, block, i) * probabilities[i - c.first_entry];
   return score;
 }
 

@@ -13,7 +13,6 @@ from tests.helpers import offsets, qkv
 from thinops.nsa._index_topk import index_topk
 
 BF16 = torch.bfloat16
-pytestmark = pytest.mark.parametrize("path", ["cpu"], indirect=True)
 
 
 def expected_blocks(q, k, count, block, scale):
@@ -78,6 +77,12 @@ def test_packed(device, lengths, block, dtype):
         expected = expected_blocks(q[:, a:b].cpu(), k[:, c:d].cpu(), 4, block, 1.0)
         assert torch.equal(actual[:, a:b], expected)
     assert (actual[:, sum(rows) :] == -1).all()
+
+
+@pytest.mark.large
+@pytest.mark.usefixtures("one_multiprocessor")
+def test_in_several_chunks(device):
+    check(*integers(device, BF16, 3000, 4000, heads=3, size=8), 16, 16)
 
 
 def test_is_traced_whole(device):

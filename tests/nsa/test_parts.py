@@ -106,8 +106,10 @@ def test_ties_go_to_the_lower_block(device, dtype, value):
     assert (indices.cpu() == torch.tensor([0, 78, 79, 1, 2, 3])).all()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("path", ["sm90"], indirect=True)
-def test_topk_in_several_chunks(device):
-    q, k, _ = qkv(device, BF16, 9000, 4096, heads=4, kv_heads=2, size=32)
-    check_topk(q, k, 65536, 16, block_size=16)
+@pytest.mark.large
+@pytest.mark.usefixtures("one_multiprocessor")
+@pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
+@pytest.mark.parametrize("options", [{"block_size": 16}, {"compression": (32, 16)}], ids=str)
+def test_topk_in_several_chunks(device, options):
+    q, k, _ = qkv(device, BF16, 900, 4096, heads=4, kv_heads=2, size=32)
+    check_topk(q, k, 65536, 16, **options)
