@@ -170,5 +170,6 @@ def run(bench: Bench) -> None:
         compare_selection(bench, Problem(bench, case, 0, draw_documents(case)), fla)
 
     steps = [case for b in (1, 32) for case in lengths(8192, 65536, B=b, TQ=1, window=512)]
+    steps += lengths(131072, TQ=1, window=512)
     for case in bench.cases("decoding", gpu=steps, cpu=[SMALL | {"TQ": 1, "window": 64}]):
         compare_decoding(bench, Problem(bench, case, 3))

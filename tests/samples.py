@@ -80,6 +80,16 @@ def nsa_overlapping(make):
     return function, make.values(*[(1, T, 1, 8)] * 3, (1, T, 1), *[(1, T, 1, 8)] * 2)
 
 
+def nsa_decoding(make):
+    pair = make.indices([0, 1, 3]), make.indices([0, 90, 200])
+    options = {"block_counts": 4, "block_size": 16, "window_size": 5, "compression": (8, 4)}
+
+    def function(q, k, v, gate):
+        return thinops.parallel_nsa(q, k, v, gate, gate, gate, cu_seqlens=pair, **options)
+
+    return function, make.values((1, 3, 2, 8), *[(1, 200, 1, 8)] * 2, (1, 3, 2))
+
+
 def nsa_select(make):
     indices = make.indices(torch.rand(1, T, 2, 3).argsort())
     counts = make.indices(torch.randint(4, (1, T, 2)))
@@ -177,7 +187,11 @@ DIFFERENTIABLE = {
     "log probs": log_probs,
     "divergence": divergence,
 }
-SAMPLES = DIFFERENTIABLE | {"attention paged": attention_paged, "conv update": conv_update}
+SAMPLES = DIFFERENTIABLE | {
+    "attention paged": attention_paged,
+    "conv update": conv_update,
+    "nsa decoding": nsa_decoding,
+}
 
 
 def evaluate(function, inputs, backward=True):

@@ -110,8 +110,17 @@ def test_all_branches(check, rows):
     options = {"block_size": 16, "block_counts": 10, "window_size": 20}
     functions = (partial(f, **options) for f in (thinops.parallel_nsa, nsa.parallel_nsa))
     inputs = qkv("cpu", BF16, rows, 150)
-    files = "nsa/topk nsa/pool dense_bwd_sm90"
-    check(*functions, *inputs, *gates(inputs[0]), noise=noise(BF16), on_hopper=files)
+    check(*functions, *inputs, *gates(inputs[0]), noise=noise(BF16), on_hopper="topk_sm90 nsa/pool")
+
+
+def test_decoding_with_all_branches(check):
+    """Only calls without gradients take that kernel."""
+    options = {"block_size": 16, "block_counts": 40, "window_size": 300}
+    functions = (
+        torch.no_grad()(partial(f, **options)) for f in (thinops.parallel_nsa, nsa.parallel_nsa)
+    )
+    inputs = qkv("cpu", BF16, 1, 600)
+    check(*functions, *inputs, *gates(inputs[0]), noise=noise(BF16), on_hopper="nsa/decode")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 #include "nsa/nsa.h"
 
 #include "binding/binding.h"
+#include "nsa/decode.h"
 #include "nsa/index_loss.h"
 #include "nsa/topk.h"
 
@@ -81,6 +82,24 @@ ENTRY_POINT(nsa_index_topk, TopkParams, LABELLED(TopkParams, q, "q_index", false
             LABELLED(TopkParams, block, "block_size", false), FIELD(TopkParams, scale),
             FIELD(TopkParams, indices))
 
+#define SELECTING(member, label, optional) \
+  ANY_FIELD(DecodeParams, selection.member, #member, label, optional)
+#define DECODING(member, name, optional) NAMED_FIELD(DecodeParams, member, name, optional)
+
+QUESTION(nsa_decode, DecodeParams, served, SELECTING(q, "q", false), SELECTING(k, "k", false),
+         SELECTING(v, "v", false), DECODING(selection.branches[SELECTION].gate, "g_slc", true),
+         DECODING(selection.branches[COMPRESSION].gate, "g_cmp", true),
+         DECODING(selection.branches[WINDOW].gate, "g_swa", true),
+         DECODING(k[COMPRESSION], "k_cmp", true), DECODING(v[COMPRESSION], "v_cmp", true),
+         DECODING(k[WINDOW], "k_swa", true), DECODING(v[WINDOW], "v_swa", true),
+         SELECTING(indices, "block_indices", false), SELECTING(counts, "block_counts", true),
+         SELECTING(cu_q, "cu_seqlens", true), SELECTING(cu_k, "the keys' cu_seqlens", true),
+         ANY_FIELD(DecodeParams, topk.cu_cmp, "cu_cmp", "the pooled offsets", true),
+         SELECTING(block, "block_size", false), DECODING(topk.size, "size", false),
+         DECODING(topk.stride, "stride", false), SELECTING(scale, "scale", false),
+         FIELD(DecodeParams, window), FIELD(DecodeParams, chooses), SELECTING(out, "out", false))
+
 PyMethodDef nsa_methods[] = {
-    METHOD(nsa_select_fwd), METHOD(nsa_select_bwd), METHOD(nsa_pool_offsets), METHOD(nsa_pool),
-    METHOD(nsa_topk),       METHOD(nsa_index_topk), METHOD(nsa_index_loss),   {0}};
+    METHOD(nsa_select_fwd), METHOD(nsa_select_bwd), METHOD(nsa_pool_offsets),
+    METHOD(nsa_pool),       METHOD(nsa_topk),       METHOD(nsa_index_topk),
+    METHOD(nsa_index_loss), METHOD(nsa_decode),     {0}};

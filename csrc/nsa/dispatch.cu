@@ -1,13 +1,12 @@
 // Selection's forward on CUDA: chooses the kernels, and launches them chunk by chunk.
 #include "nsa/dispatch.cuh"
 
-#include "core/specialists.h"
+#include "nsa/decode.h"
 
 using namespace nsa;
 
-constexpr int64_t MAX_DECODE_BYTES = 128 << 20;
 // Query rows per sequence. A few rows make too few tiles to fill the device.
-constexpr int MIN_DENSE_ROWS = 32, MAX_DECODE_ROWS = 4;
+constexpr int MIN_DENSE_ROWS = 32;
 
 static int64_t packed_sequences(const SelectParams *p) {
   return given(&p->cu_q) ? sequence_count(&p->cu_q) : 1;
@@ -31,9 +30,10 @@ static int dense_limit(const SelectParams *p, const Call *call) {
 Status select_fwd_cuda(SelectParams *p, const Call *call) {
   TRY(align_inputs(p, call));
   if (!on_tensor_cores(p)) return select_fwd_fp32(p, call);
-  if (p->q.shape[1] <= MAX_DECODE_ROWS * packed_sequences(p) &&
-      decode_scratch_bytes(p) <= MAX_DECODE_BYTES && use_specialist(SPLIT_SELECTION, true))
-    return decode(p, call);
+  if (suits_decoding(p)) {
+    DecodeParams alone = {*p, {p->k}, {p->v}};
+    return decode_cuda(&alone, call);
+  }
   Plan plan = {};
   plan.p = *p;
   plan.dense_limit = dense_limit(p, call);

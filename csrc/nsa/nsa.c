@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "core/check.h"
+#include "nsa/decode.h"
 #include "nsa/index_loss.h"
 #include "nsa/topk.h"
 
@@ -291,4 +292,36 @@ Status nsa_index_topk(TopkParams *p, const Call *call) {
   p->indexer = true;
   p->cu_cmp = p->cu_k, p->tokens = p->k.shape[1], p->size = p->stride = 1;
   return nsa_topk(p, call);
+}
+
+static Status check_compression(DecodeParams *p, const Call *call) {
+  const SelectParams *s = &p->selection;
+  const Tensor *k = &p->k[COMPRESSION], *v = &p->v[COMPRESSION];
+  TopkParams *topk = &p->topk;
+  TRY(check_given(k));
+  TRY(check_given(v));
+  topk->q = s->q, topk->k = *k, topk->cu_q = s->cu_q, topk->cu_k = s->cu_k;
+  topk->tokens = s->k.shape[1], topk->block = s->block, topk->scale = s->scale;
+  if (p->chooses) topk->indices = s->indices;
+  TRY(check_topk(topk, call));
+  TRY(CHECK_SHAPE(k, "[B, rows, H, K]", ANY_SIZE, ANY_SIZE, s->k.shape[2], ANY_SIZE));
+  TRY(check_same_dtype(v, &s->q));
+  return CHECK_SHAPE(v, "[B, rows, H, V]", k->shape[0], k->shape[1], k->shape[2], s->v.shape[3]);
+}
+
+Status nsa_decode(DecodeParams *p, const Call *call) {
+  const SelectParams *s = &p->selection;
+  TRY(check_selection(s, call));
+  TRY(check_like_output(&s->out, s));
+  TRY(check_contiguous(&s->out));
+  if (p->chooses || given(&p->k[COMPRESSION])) TRY(check_compression(p, call));
+  TRY(check_like(&p->k[WINDOW], &s->k));
+  TRY(check_like(&p->v[WINDOW], &s->v));
+  p->k[SELECTION] = s->k, p->v[SELECTION] = s->v;
+  if (!given(&p->k[WINDOW])) p->k[WINDOW] = s->k;
+  if (!given(&p->v[WINDOW])) p->v[WINDOW] = s->v;
+  REQUIRE(p->window >= 0, "window_size must not be negative, got %" PRId64, p->window);
+  p->served = call->path != PATH_CPU && s->q.dtype != F32 && element_count(&s->q) > 0 &&
+              group_size(&s->q, &s->k) <= MAX_DECODE_GROUP && suits_decoding(s);
+  return p->served ? ON_CUDA(decode_cuda(p, call)) : OK;
 }

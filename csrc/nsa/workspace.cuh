@@ -162,8 +162,6 @@ template <bool TMA>
 Status select_pv(const Plan *plan, const Call *call, bool forward);
 Status select_fwd_dense_sm90(const SelectParams *p, const Call *call, int limit);
 Status select_fwd_fp32(const SelectParams *p, const Call *call);
-double decode_scratch_bytes(const SelectParams *p);
-Status decode(const SelectParams *p, const Call *call);
 
 Status bwd_preprocess(const Plan *plan, const Call *call);
 template <bool HOPPER>

@@ -13,9 +13,10 @@ from thinops._context_parallel.exchange import gather
 from thinops._context_parallel.schedule import Piece, Tensors, check_ranks, over_ranks, uncompiled
 from thinops.nn._compressor import Compressor, entry_tokens, take
 from thinops.nn._rotary import Turns, check_per_token, rotate, turns_at, turns_from_tables
+from thinops.nsa._branches import sum_branches
 from thinops.nsa._cache import Cache, Keys
 from thinops.nsa._compress import Compression, checked_compression
-from thinops.nsa._parallel import parallel_nsa, sum_branches
+from thinops.nsa._parallel import parallel_nsa
 from thinops.nsa._pool import pool
 
 

@@ -17,49 +17,10 @@ from thinops._checks import (
     scale_or_default,
 )
 from thinops._dispatch import autocast, autocast_dtype
-from thinops.nsa._compress import Blocks, Compression, blocks_of, checked_compression, choose_blocks
-from thinops.nsa._mix import (
-    ABSENT,
-    NO_BRANCH,
-    Gates,
-    Pair,
-    compression_inputs,
-    select_and_mix,
-    window_inputs,
-)
+from thinops.nsa._branches import sum_branches
+from thinops.nsa._compress import Blocks, Compression, blocks_of, checked_compression
+from thinops.nsa._mix import ABSENT, Gates, Pair
 from thinops.nsa._pool import pool_at, pooled_rows
-from thinops.ops.attention import forward_only
-
-
-def sum_branches(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gates: Gates,
-    pooled: Any,
-    blocks: Blocks,
-    slots: int,
-    window: int,
-    scale: float,
-    indices: Any = None,
-    counts: Tensor | None = None,
-    window_kv: Pair = ABSENT,
-) -> Any:
-    """`pooled` holds the compression branch's keys and values, if it has a gate."""
-    g_cmp, g_slc, g_swa = gates
-    compressed = windowed = NO_BRANCH
-    if g_cmp is not None:
-        compressed = forward_only(compression_inputs(q, pooled[0], pooled[1], blocks, scale))
-        if indices is None:
-            indices = choose_blocks(q, pooled[0], compressed[1], blocks, scale, slots)
-    if window > 0:
-        keys, values = (k, v) if window_kv[0] is None else window_kv
-        windowed = forward_only(window_inputs(q, keys, values, blocks, scale, window))
-    return select_and_mix(
-        q, k, v, indices, counts, blocks, scale, compressed=compressed, windowed=windowed,
-        gates=(g_cmp, g_slc, g_swa if window > 0 else None), window=window,
-        pooled=ABSENT if g_cmp is None else pooled, window_kv=window_kv,
-    )  # fmt: skip
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
