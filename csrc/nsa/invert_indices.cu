@@ -33,7 +33,8 @@ DEVICE int2 kv_tile_of(const Plan &plan, QuerySlab slab, int selection) {
   const int row = slab.first_token + token;
   const QueryPosition place = query_position(&plan.p, row);
   if (is_dense(plan, row, place)) return make_int2(-1, DENSE_ROW);
-  const int first = selection_start(plan.p, {slab.batch, row, slab.head}, index, place.position);
+  const int first =
+      selection_start(plan.p, {slab.batch, row, slab.head}, index, place.position, plan.tile_keys);
   if (first < 0 || merges(plan, {slab.batch, row, slab.head}, first, place.position))
     return make_int2(-1, -1);
   const int first_kv_tile = (place.first_key >> plan.tile_keys_log2) + place.sequence;

@@ -62,7 +62,7 @@ static void size_slabs(Plan *plan, const Call *call) {
 }
 
 // One allocation, since each costs a call into torch.
-static Status allocate(Plan *plan, const Call *call, bool weights, bool max_and_sum) {
+Status allocate_workspace(Plan *plan, const Call *call, bool weights, bool max_and_sum) {
   const int64_t counters = (int64_t)plan->kv_tiles * plan->lists, chunks = chunk_count(plan);
   const int64_t rows = ((int64_t)plan->chunk_slabs * plan->slab_selections + 1) * plan->group;
   const int64_t selection_bytes = 4LL * plan->slabs * plan->slab_selections;
@@ -103,7 +103,7 @@ Status plan_workspace(Plan *plan, const Call *call, bool weights, bool max_and_s
   plan->by_token_selections = make_divisor(plan->token_selections);
   plan->lists = p->deterministic ? INDEX_WARPS : 1;
   size_slabs(plan, call);
-  return allocate(plan, call, weights, max_and_sum);
+  return allocate_workspace(plan, call, weights, max_and_sum);
 }
 
 }  // namespace nsa

@@ -147,13 +147,16 @@ HOST_DEVICE int selections_per_token(const SelectParams *p) {
 }
 
 // The first key of a token's selection, counted within its sequence, or -1 if it sees none.
-DEVICE int selection_start(const SelectParams &p, HeadRow token, int index, int position) {
-  const int halved = p.block > MAX_TILE_KEYS;
-  const int start = slot_start(&p, token.batch, token.token, token.head, index >> halved, position);
-  const int first = start + (index & halved) * MAX_TILE_KEYS;
+DEVICE int selection_start(const SelectParams &p, HeadRow token, int index, int position,
+                           int tile_keys = MAX_TILE_KEYS) {
+  const int cuts = max(__ffs((int)p.block) - __ffs(tile_keys), 0), slot = index >> cuts;
+  const int start = slot_start(&p, token.batch, token.token, token.head, slot, position);
+  const int first = start + (index - (slot << cuts)) * tile_keys;
   return start < 0 || first > position ? -1 : first;
 }
 
+// For a plan whose sizes are set. plan_workspace sets them for selection, and then calls this.
+Status allocate_workspace(Plan *plan, const Call *call, bool weights, bool max_and_sum);
 Status plan_workspace(Plan *plan, const Call *call, bool weights, bool max_and_sum);
 Status invert_indices(const Plan *plan, const Call *call);
 template <bool HOPPER>
