@@ -96,6 +96,19 @@ def nsa_select(make):
     return lambda *qkv: nsa.select(*qkv, indices, block_counts=counts, block_size=16), make.qkv()
 
 
+def indexed(dense):
+    def sample(make):
+        options = {"block_counts": 2, "block_size": 16, "cu_seqlens": make.offsets()}
+
+        def function(*inputs):
+            o, loss = thinops.indexed_attention(*inputs, dense=dense, **options)
+            return o + loss.to(o.dtype)
+
+        return function, make.values(*((1, T, heads, 8) for heads in (2, 1, 1, 1, 1)))
+
+    return sample
+
+
 def product(mode, *shapes):
     def sample(make):
         op = blocksparse.matmul(torch.tensor(PATTERN), 16, mode)
@@ -177,6 +190,8 @@ DIFFERENTIABLE = {
     "nsa": nsa_all_branches,
     "nsa overlapping": nsa_overlapping,
     "nsa select": nsa_select,
+    "indexed": indexed(dense=False),
+    "indexed warm-up": indexed(dense=True),
     "sdd": product("sdd", (2, 1, 32, 24), (2, 1, 24, 48)),
     "dsd": product("dsd", (2, 4, 16, 16), (2, 1, 48, 24)),
     "dds": product("dds", (2, 1, 24, 32), (2, 4, 16, 16)),

@@ -18,7 +18,7 @@ from tests.nsa.helpers import any_indices, gates, noise
 from thinops import blocksparse
 from thinops._extension import C
 from thinops.compat.adapters.causal_conv1d_conv import causal_conv1d_fn
-from thinops.reference import attention, conv, loss, nsa
+from thinops.reference import attention, conv, indexed, loss, nsa
 from thinops.reference import blocksparse as blocksparse_reference
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -121,6 +121,27 @@ def test_decoding_with_all_branches(check):
     )
     inputs = qkv("cpu", BF16, 1, 600)
     check(*functions, *inputs, *gates(inputs[0]), noise=noise(BF16), on_hopper="nsa/decode")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "keys", "dense"),
+    [(BF16, 128, 1000, False), (BF16, 128, 1000, True), (FP32, 72, 200, False)],
+    ids=str,
+)
+def test_the_indexer_s_loss(check, dtype, size, keys, dense):
+    """Top-k takes every block, so rounding cannot change its choice."""
+
+    def through(ops):
+        def function(*indexer):
+            operands = (x.to(indexer[0]) for x in (q, k, v))
+            return (ops.indexed_attention(*operands, *indexer, dense=dense)[1] * 140).to(indexer[0])
+
+        return function
+
+    q, k, v = qkv("cpu", dtype, 140, keys, heads=2, size=32)
+    indexer = (torch.randn(1, tokens, 1, size).to(dtype) for tokens in (140, keys))
+    files = "index_loss_sm90" if dtype == BF16 else "index_loss_sm80"
+    check(through(thinops), through(indexed), *indexer, noise=noise(dtype), on_hopper=files)
 
 
 @pytest.mark.parametrize(

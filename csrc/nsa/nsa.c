@@ -207,8 +207,8 @@ Status nsa_index_loss(IndexLossParams *params, const Call *call) {
   TRY(check_sums(&x->divergence, &x->q, 3));
   TRY(check_sums(&x->dq, &x->q, 4));
   TRY(check_sums(&x->dk, &x->k, 4));
-  if (call->path == PATH_CPU) return index_loss_cpu(params, call);
-  return fail(NOT_BUILT, "the indexer's loss has no CUDA kernel");
+  return call->path == PATH_CPU ? index_loss_cpu(params, call)
+                                : ON_CUDA(index_loss_cuda(params, call));
 }
 
 static Status check_tokens(int64_t tokens) {

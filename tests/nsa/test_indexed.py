@@ -18,12 +18,6 @@ from thinops.reference import indexed as reference
 both_stages = pytest.mark.parametrize("dense", [False, True], ids=["sparse", "dense"])
 
 
-@pytest.fixture
-def device():
-    """The loss has no CUDA kernel."""
-    return torch.device("cpu")
-
-
 def problem(device, dtype, tq, tk=None, *, group=2, heads=2, size=32, index_size=16, **options):
     """The indexer's entries are quarters, so that every path finds the same scores and ties."""
     batch, index_heads = options.pop("batch", 1), options.pop("index_heads", 1)
@@ -106,7 +100,7 @@ def test_wide_heads(device, dtype, dense, size, index_size):
 
 
 @both_stages
-@pytest.mark.parametrize("group", [1, 5, 16, 65])
+@pytest.mark.parametrize("group", [1, 5, 16, 17])
 def test_decoding_with_any_group(device, dense, group):
     inputs = problem(device, torch.bfloat16, 1, 300, group=group, batch=2, index_heads=2)
     check(inputs, block_counts=2, dense=dense)
@@ -245,6 +239,29 @@ def test_deterministic_mode(device, deterministic, dtype, dense):
     torch.testing.assert_close(again, first, rtol=0, atol=0)
 
 
+@pytest.mark.gpu
+@pytest.mark.large
+@both_stages
+@pytest.mark.parametrize("repeatable", [False, True])
+@pytest.mark.parametrize("lengths", [None, [700, 1, 2799]], ids=["whole", "packed"])
+@pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
+def test_a_model_s_shape(device, dense, repeatable, lengths, request):
+    inputs = problem(device, torch.bfloat16, 3500, group=16, size=128, index_size=128)
+    options = {
+        "block_counts": 6,
+        "dense": dense,
+        "cu_seqlens": lengths and offsets(lengths, device),
+    }
+    first = check_loss(inputs, **options)
+    if repeatable:
+        request.getfixturevalue("deterministic")
+        close, first = first, loss_and_gradients(thinops.indexed_attention, inputs, **options)
+        torch.testing.assert_close(first, close, rtol=1e-2, atol=1e-4)
+    again = loss_and_gradients(thinops.indexed_attention, inputs, **options)
+    count = 3 if repeatable else 1
+    torch.testing.assert_close(again[:count], first[:count], rtol=0, atol=0)
+
+
 def joined(*inputs, **options):
     o, loss = thinops.indexed_attention(*inputs, block_counts=2, block_size=16, **options)
     return o + loss
@@ -269,6 +286,15 @@ def test_a_call_that_was_traced_without_gradients_has_them():
     inputs = problem("cpu", torch.float32, 40)
     exported = torch.export.export(Layer(), inputs).module()
     torch.testing.assert_close(*(loss_and_gradients(f, inputs) for f in (exported, Layer())))
+
+
+@pytest.mark.gpu
+@both_stages
+@pytest.mark.parametrize("packed", [False, True])
+def test_cuda_graphs(deterministic, dense, packed):
+    cu_seqlens = offsets([70, 30], "cuda") if packed else None
+    function = partial(joined, dense=dense, cu_seqlens=cu_seqlens)
+    integration.assert_replays(function, *problem("cuda", torch.bfloat16, 100))
 
 
 @both_stages
