@@ -85,14 +85,14 @@ def test_attention_with_a_learned_mask(check, mask_dtype):
 @pytest.mark.parametrize(
     ("dtype", "tokens", "rows", "group", "block", "files"),
     [
-        (BF16, 8000, 48, 16, 64, "select_sm90 select_dkdv_sm90"),
-        (BF16, 8000, 48, 3, 16, "nsa/select_sm"),
-        (BF16, 300, 40, 8, 64, "select_fwd_dense_sm90"),
+        (BF16, 8000, 31, 16, 64, "select_sm90 select_dkdv_sm90"),
+        (BF16, 8000, 31, 3, 16, "nsa/select_sm"),
+        (BF16, 1200, 40, 8, 64, "find_unions select_union_sm90"),
         (BF16, 300, 1, 16, 64, "nsa/decode"),
-        (FP32, 300, 8, 2, 16, "select_bwd_fp32"),
+        (FP32, 300, 8, 2, 16, "select_union_sm80 select_bwd_fp32"),
         (BF16, 600, 90, 2, 32, "round_query_rows"),
     ],
-    ids=["gathered", "odd-group", "dense", "decoding", "fp32", "one-pass"],
+    ids=["gathered", "odd-group", "union", "decoding", "fp32", "one-pass"],
 )
 def test_selection(check, dtype, tokens, rows, group, block, files):
     def selecting(function):
@@ -110,7 +110,8 @@ def test_all_branches(check, rows):
     options = {"block_size": 16, "block_counts": 10, "window_size": 20}
     functions = (partial(f, **options) for f in (thinops.parallel_nsa, nsa.parallel_nsa))
     inputs = qkv("cpu", BF16, rows, 150)
-    check(*functions, *inputs, *gates(inputs[0]), noise=noise(BF16), on_hopper="topk_sm90 nsa/pool")
+    files = "topk_sm90 nsa/pool dense_bwd_sm90"
+    check(*functions, *inputs, *gates(inputs[0]), noise=noise(BF16), on_hopper=files)
 
 
 def test_decoding_with_all_branches(check):

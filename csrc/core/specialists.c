@@ -8,8 +8,12 @@ static struct {
   _Atomic Usage usage;
   _Atomic int64_t uses;
 } specialists[SPECIALIST_COUNT] = {
-    [FUSED_BACKWARD] = {.name = "fused-backward"}, [SPLIT_SELECTION] = {.name = "split-selection"},
-    [SCATTERED_SDD] = {.name = "scattered-sdd"},   [SMALL_TILES] = {.name = "small-tiles"},
+    [FUSED_BACKWARD] = {.name = "fused-backward"},
+    [SPLIT_SELECTION] = {.name = "split-selection"},
+    [UNION_SELECTION] = {.name = "union-selection"},
+    [PAIRED_SELECTION] = {.name = "paired-selection"},
+    [SCATTERED_SDD] = {.name = "scattered-sdd"},
+    [SMALL_TILES] = {.name = "small-tiles"},
     [FUSED_LOGITS] = {.name = "fused-logits"},
 };
 

@@ -24,8 +24,16 @@ DEVICE SplitFloats split_floats(const uint32_t *x) {
   return parts;
 }
 
+// What tensor cores drop from an fp32 operand.
+DEVICE uint32_t cut_off(uint32_t x) {
+  return __float_as_uint(__uint_as_float(x) - __uint_as_float(x & 0xffffe000));
+}
+
 // d (16 x 16) += a b over a depth of 16: two A fragments, and two B fragments in each of `b`. The
-// four chains of products are independent, so that their latencies overlap.
+// four chains of products are independent, so that their latencies overlap. The low part of b may
+// have one bit too many for TF32. With WHOLE_B a fourth product adds it, so that 1 x b is exactly
+// b.
+template <bool WHOLE_B = false>
 DEVICE void mma_3xtf32(float *d, const SplitFloats *a, const uint32_t (*words)[4]) {
   const SplitFloats b[2] = {split_floats(words[0]), split_floats(words[1])};
   float small[8] = {}, large[8] = {};
@@ -39,6 +47,9 @@ DEVICE void mma_3xtf32(float *d, const SplitFloats *a, const uint32_t (*words)[4
 #pragma unroll
     for (int n = 0; n < 2; n++)
       mma_tf32(small + 4 * n, a[k].high, b[n].low[2 * k], b[n].low[2 * k + 1]);
+#pragma unroll
+    for (int n = 0; WHOLE_B && n < 2; n++)
+      mma_tf32(small + 4 * n, a[k].high, cut_off(b[n].low[2 * k]), cut_off(b[n].low[2 * k + 1]));
   }
 #pragma unroll
   for (int i = 0; i < 8; i++) d[i] += large[i] + small[i];
@@ -70,7 +81,7 @@ DEVICE void gemm_nt_f32(float *d, A a, int first_row, B b) {
 
 // A lane has columns 2c and 2c + 1 of each 8 of `a` where mma wants c and c + 4, so it reads the
 // rows of b in that order too.
-template <int DEPTH, typename B>
+template <bool WHOLE_B, int DEPTH, typename B>
 DEVICE void gemm_nn_f32(float *d, Operand<float, DEPTH> a, B b) {
   const int g = lane_index() / 4, c = lane_index() % 4 * 2;
 #pragma unroll 1  // or the kernels outgrow the instruction cache; `a` moves up instead
@@ -92,7 +103,7 @@ DEVICE void gemm_nn_f32(float *d, Operand<float, DEPTH> a, B b) {
             load_shared_word(from_row(b, i / 2 % 2 * 8).address +
                              vector_offset<B>(c + i % 2, n / 4 + i / 4 * 2 + g / 4) + g % 4 * 4);
       }
-      mma_3xtf32(d + n / 2, left, words);
+      mma_3xtf32<WHOLE_B>(d + n / 2, left, words);
     }
   }
 }
@@ -122,10 +133,10 @@ DEVICE void gemm_nt(float *d, A a, int first_row, B b) {
 }
 
 // d += a b, as in P v.
-template <typename T, int DEPTH, typename B>
+template <bool WHOLE_B = false, typename T, int DEPTH, typename B>
 DEVICE void gemm_nn(float *d, const Operand<T, DEPTH> &a, B b) {
   if constexpr (is_f32<T>) {
-    gemm_nn_f32(d, a, b);
+    gemm_nn_f32<WHOLE_B>(d, a, b);
   } else {
     const int lane = lane_index();
 #pragma unroll

@@ -8,8 +8,6 @@ BEGIN_C
 
 #define MAX_DECODE_GROUP 256
 
-enum { SELECTION, COMPRESSION, WINDOW };  // the order of the branches
-
 typedef struct {
   SelectParams selection;
   // Compression runs if it has keys, and the window if it has a size; a branch's o in `selection`

@@ -223,7 +223,7 @@ DEVICE OwnRow load_own_row(const DenseParams &p, const TokenTile &tile, int b) {
   float factor = to_float(((const bf16 *)branch.correction.data)[offset_of(branch.correction, at)]);
   RowStatistics selection = {};
   float selection_max = 0;
-  if (b == WINDOW && p.merged) {
+  if (b == DENSE_WINDOW && p.merged) {
     row.merged = p.merged[token * p.heads + tile.head], selection = p.statistics[number];
     selection_max = ((const float *)p.selection_lse.data)[offset_of(p.selection_lse, at)];
   }
@@ -359,7 +359,8 @@ template <int WIDTH>
 DEVICE void run_tile(const DenseParams &p, DenseMemory<WIDTH> &memory, int index, unsigned &steps) {
   const TokenTile &tile = memory.tiles[index];
 
-  const int last = tile.runs[WINDOW].begin < tile.runs[WINDOW].end ? WINDOW : COMPRESSION;
+  const int last = tile.runs[DENSE_WINDOW].begin < tile.runs[DENSE_WINDOW].end ? DENSE_WINDOW
+                                                                               : DENSE_COMPRESSION;
   float dq[2][WIDTH / 2] = {};
 #pragma unroll 1
   for (int b = 0; b <= last; b++) {
@@ -477,9 +478,9 @@ Status dense_bwd_sm90(const Plan *plan, const SelectBwdParams *all, const KeySum
     to.lse = from.lse, to.correction = from.correction, to.gate = mixed.gate;
     to.delta = (const float *)mixed.delta.data, to.keys = (int)from.k.shape[1];
     to.sums[0] = sums[b].dk, to.sums[1] = sums[b].dv;
-    to.cu_k = b == WINDOW ? p->cu_k : all->cu_cmp;
-    to.left = b == WINDOW ? (int)all->window - 1 : NSA_MAX_LENGTH;
-    if (b == COMPRESSION)
+    to.cu_k = b == DENSE_WINDOW ? p->cu_k : all->cu_cmp;
+    to.left = b == DENSE_WINDOW ? (int)all->window - 1 : NSA_MAX_LENGTH;
+    if (b == DENSE_COMPRESSION)
       to.overlap = (int)(all->size - all->stride), to.stride = make_divisor(all->stride);
   }
   const int64_t blocks =

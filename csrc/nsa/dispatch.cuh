@@ -28,7 +28,7 @@ static inline bool suits_tma(const Tensor *t) {
 
 static inline Status align_inputs(SelectParams *p, const Call *call) {
   Tensor *inputs[] = {&p->q, &p->k, &p->v, &p->dout};
-  return p->q.dtype == F32 ? OK : cuda_align_all_rows(call, inputs, COUNT_OF(inputs));
+  return cuda_align_all_rows(call, inputs, COUNT_OF(inputs));
 }
 
 // Lets TMA gather the queries, in boxes that lie within one group, if it can.
@@ -46,12 +46,6 @@ static inline Status map_queries(Plan *plan, const Call *call) {
   TRY(make_tensor_map(&plan->dout_map, &p->dout, heads, 128));
   TRY(make_tensor_map(&plan->k_map, &p->k, keys, 128));
   return make_tensor_map(&plan->v_map, &p->v, keys, 128);
-}
-
-static inline Status run_pv(const Plan *plan, const Call *call, bool forward) {
-  if (has_feature(call, FEATURE_TMA) && suits_tma(forward ? &plan->p.v : &plan->p.k))
-    return ON_SM90(select_pv<true>(plan, call, forward));
-  return select_pv<false>(plan, call, forward);
 }
 
 }  // namespace nsa

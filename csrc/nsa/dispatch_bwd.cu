@@ -38,7 +38,7 @@ static bool takes_one_pass(const SelectParams *p, const Call *call) {
   if (p->q.dtype == F32) return true;
   const int64_t heads = group_size(&p->q, &p->k) * (p->deterministic ? 2 : 1);
   return has_feature(call, HOPPER_FEATURES) && max64(p->k.shape[3], p->v.shape[3]) <= 128 &&
-         heads * MAX_TILE_KEYS <= MAX_ONE_PASS_HEADS * min64(p->block, MAX_TILE_KEYS);
+         heads * MAX_TILE_KEYS <= TUNE("NB_G", MAX_ONE_PASS_HEADS) * min64(p->block, MAX_TILE_KEYS);
 }
 
 static Status start_key_sums(const Call *call, const Tensor *dk, const Tensor *dv, KeySums *sums) {
@@ -59,12 +59,19 @@ static Status run_dkdv(const Plan *plan, const Call *call) {
   return ON_SM90((plan->box_heads ? select_dkdv_sm90 : select_dkdv<true>)(plan, call));
 }
 
+static Status run_dq(const Plan *plan, const Call *call) {
+  if (has_feature(call, FEATURE_TMA) && suits_tma(&plan->p.k))
+    return ON_SM90(select_dq<true>(plan, call));
+  return select_dq<false>(plan, call);
+}
+
 static Status run_chunks(Plan *plan, const Call *call) {
   const SelectParams *p = &plan->p;
   const bool one_pass = takes_one_pass(p, call);
   if (one_pass && given(&p->dq)) plan->dq_parts = p->deterministic ? selections_per_token(p) : 1;
   plan->wide_sums = p->q.dtype != F32 && has_feature(call, HOPPER_FEATURES);
   plan->sums_keys = true;
+  plan->tune = TUNE("NB_T", 0);
   TRY(start_key_sums(call, &p->dk, &p->dv, &plan->key_sums));
   TRY(plan_workspace(plan, call, !one_pass && given(&p->dq), false));
   const int64_t dq_rows = (int64_t)plan->chunk_slabs * plan->slab_tokens * plan->group;
@@ -75,7 +82,7 @@ static Status run_chunks(Plan *plan, const Call *call) {
   for (; plan->chunk < chunk_count(plan); plan->chunk++) {
     if (plan->dq_parts == 1) TRY(cuda_zero(call, plan->dq_sums, dq_bytes));
     TRY(run_dkdv(plan, call));
-    TRY(plan->weights ? run_pv(plan, call, false) : round_query_sums(plan, call));
+    TRY(plan->weights ? run_dq(plan, call) : round_query_sums(plan, call));
   }
   return OK;
 }
@@ -87,7 +94,8 @@ static bool takes_branches(const SelectParams *p, const Call *call) {
   const int64_t most_tiles = tile_count(&p->cu_q, p->q.shape[1], 1) * p->k.shape[2];
   return any && has_feature(call, HOPPER_FEATURES) && p->q.dtype == BF16 && !p->deterministic &&
          max64(p->k.shape[3], p->v.shape[3]) <= 128 && rows_are_vectors(&p->dq) &&
-         group_size(&p->q, &p->k) <= DENSE_TILE_ROWS && most_tiles <= INT32_MAX;
+         group_size(&p->q, &p->k) <= DENSE_TILE_ROWS && most_tiles <= INT32_MAX &&
+         TUNE("NB_D", 2) > 0;
 }
 
 static Status run_branches(const Plan *plan, SelectBwdParams *all, const Call *call) {
@@ -95,9 +103,10 @@ static Status run_branches(const Plan *plan, SelectBwdParams *all, const Call *c
   KeySums sums[DENSE_BRANCHES] = {};
   for (int b = 0; b < DENSE_BRANCHES; b++)
     TRY(start_key_sums(call, &dense[b].dk, &dense[b].dv, &sums[b]));
-  const KeySums own[DENSE_BRANCHES] = {sums[COMPRESSION], sums[WINDOW]};
-  if (!given(&dense[WINDOW].k))
-    dense[WINDOW].k = plan->p.k, dense[WINDOW].v = plan->p.v, sums[WINDOW] = plan->key_sums;
+  const KeySums own[DENSE_BRANCHES] = {sums[DENSE_COMPRESSION], sums[DENSE_WINDOW]};
+  if (!given(&dense[DENSE_WINDOW].k))
+    dense[DENSE_WINDOW].k = plan->p.k, dense[DENSE_WINDOW].v = plan->p.v,
+    sums[DENSE_WINDOW] = plan->key_sums;
   TRY(ON_SM90(dense_bwd_sm90(plan, all, sums, call)));
   for (int b = 0; b < DENSE_BRANCHES; b++)
     TRY(round_key_sums(plan, call, own[b], &dense[b].dk, &dense[b].dv));
@@ -124,8 +133,8 @@ Status select_bwd_cuda(SelectBwdParams *all, const Call *call) {
   plan.statistics = (RowStatistics *)statistics;
   TRY(bwd_preprocess(&plan, call));
   if (!wanted || empty) return zero_gradients(p, call);
-  const bool shares_keys = given(&p->branches[1 + WINDOW].delta) && !given(&all->dense[WINDOW].k);
-  if (all->took_branches && shares_keys && p->block >= MAX_TILE_KEYS)
+  const bool shares_keys = given(&p->branches[WINDOW].delta) && !given(&all->dense[DENSE_WINDOW].k);
+  if (all->took_branches && shares_keys && p->block >= MAX_TILE_KEYS && TUNE("NB_D", 2) > 1)
     plan.merging_window = (int)all->window;
   TRY(run_chunks(&plan, call));
   if (all->took_branches) TRY(run_branches(&plan, all, call));

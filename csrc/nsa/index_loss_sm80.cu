@@ -4,6 +4,8 @@
 #include "nsa/head_rows.cuh"
 #include "nsa/index_loss.cuh"
 
+#include <stdlib.h>
+#define KNOB(name, value) (getenv(name) ? atoi(getenv(name)) : (value))
 using namespace nsa;
 
 constexpr int THREADS = 256;
@@ -44,8 +46,10 @@ static __global__ void __launch_bounds__(THREADS)
   const HeadRow at = head_row(p.t, number);
   if (is_padding(&p.offsets, at.token, p.t.shape[1])) return;
   float largest = 0;
-  for (const float x : load_warp_row(p.t, at).x)
-    largest = fabsf(x) <= FLT_MAX ? fmaxf(largest, fabsf(x)) : largest;
+  for (int column = lane_index(); column < p.t.shape[3]; column += 32) {
+    const float size = fabsf(load_float(&p.t, offset_of(p.t, at) + column * p.t.stride[3]));
+    largest = size <= FLT_MAX ? fmaxf(largest, size) : largest;
+  }
   largest = warp_max(largest);
   if (lane_index() == 0) atomicMax((int *)p.largest, __float_as_int(largest));
 }
@@ -108,7 +112,7 @@ static Status run_dense(LossPlan *plan, const Call *call) {
   const int64_t tiles = p->k.shape[0] * p->k.shape[2] * plan->lists.kv_tiles, rows = p->q.shape[1];
   const int64_t sequences = given(&p->cu_q) ? max64(sequence_count(&p->cu_q), 1) : 1;
   const int64_t wanted =
-      max64(ceil_div(rows, sequences * MAX_ITEM_TOKENS),
+      max64(ceil_div(rows, sequences * KNOB("IL_I", MAX_ITEM_TOKENS)),
             ceil_div(BLOCKS_PER_MULTIPROCESSOR * call->multiprocessors, max64(tiles, 1)));
   plan->splits = (int)min64(wanted, ceil_div(rows, TOKENS));
   return run(plan, call, tiles * plan->splits);
@@ -130,8 +134,8 @@ static void size_lists(LossPlan *plan, const Call *call) {
   const int64_t token_bytes = (int64_t)lists->group * row_bytes(p->q) + 6 * plan->x.q.shape[3];
   const int64_t seen_tiles = lists->kv_tiles / (given(&p->cu_k) ? sequence_count(&p->cu_k) + 1 : 2);
   // With kv_tiles selections or more, a slab's counters do not outnumber them.
-  const int64_t least = max64(MIN_LIST_TOKENS * seen_tiles, lists->kv_tiles);
-  const int64_t most = min64(max64(SLAB_BYTES / token_bytes, least / selections) + 1,
+  const int64_t least = max64(KNOB("IL_L", MIN_LIST_TOKENS) * seen_tiles, lists->kv_tiles);
+  const int64_t most = min64(max64(KNOB("IL_S", SLAB_BYTES) / token_bytes, least / selections) + 1,
                              MAX_SLAB_SELECTIONS / selections);
   lists->slab_tokens = (int)ceil_div(rows, ceil_div(rows, most));
   lists->slab_selections = lists->slab_tokens * selections;
@@ -140,7 +144,7 @@ static void size_lists(LossPlan *plan, const Call *call) {
 
   const int64_t share =
       batch_heads * rows * selections / (BLOCKS_PER_MULTIPROCESSOR * call->multiprocessors);
-  lists->item_entries = (int)min64(round_up(share + 1, TOKENS), MAX_ITEM_TOKENS);
+  lists->item_entries = (int)min64(round_up(share + 1, TOKENS), KNOB("IL_I", MAX_ITEM_TOKENS));
   lists->chunk_items = lists->slabs * (min64(lists->kv_tiles, lists->slab_selections) +
                                        lists->slab_selections / lists->item_entries);
 }

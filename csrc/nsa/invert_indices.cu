@@ -11,13 +11,6 @@ namespace nsa {
 
 constexpr int THREADS = 32 * INDEX_WARPS;
 
-DEVICE bool is_dense(const Plan &plan, int row, QueryPosition place) {
-  const SelectParams &p = plan.p;
-  if (plan.dense_limit == 0 || is_padding(&p.cu_q, row, p.q.shape[1])) return false;
-  const Span keys = sequence_span(&p.cu_k, place.sequence, p.k.shape[1]);
-  return place.position < dense_positions(plan.dense_limit, keys.length);
-}
-
 // Hands the selection to the window's backward, unless a duplicate has gone there already.
 DEVICE bool merges(const Plan &plan, HeadRow token, int first, int position) {
   const int back = (position - first) / MAX_TILE_KEYS;
@@ -31,8 +24,11 @@ DEVICE int2 kv_tile_of(const Plan &plan, QuerySlab slab, int selection) {
   const int token = divide(selection, plan.by_token_selections),
             index = selection - token * plan.token_selections;
   const int row = slab.first_token + token;
+  if (plan.stragglers) {
+    const int64_t words = token_index(&plan.p, slab.batch, slab.head, row) * slot_words(&plan.p);
+    if (!(plan.stragglers[words + index / 32] >> index % 32 & 1)) return make_int2(-1, -1);
+  }
   const QueryPosition place = query_position(&plan.p, row);
-  if (is_dense(plan, row, place)) return make_int2(-1, DENSE_ROW);
   const int first =
       selection_start(plan.p, {slab.batch, row, slab.head}, index, place.position, plan.tile_keys);
   if (first < 0 || merges(plan, {slab.batch, row, slab.head}, first, place.position))
@@ -121,15 +117,12 @@ static __global__ void __launch_bounds__(THREADS)
   int *chosen = plan.chosen + (int64_t)blockIdx.x * plan.slab_selections;
   int *first_keys = plan.first_keys + (int64_t)blockIdx.x * plan.slab_selections;
   int *own_counters = counters + warp % plan.lists;
-  bool sparse = false;
   for (int selection = begin + lane; selection < end; selection += 32) {
     const int2 kv_tile = kv_tile_of(plan, slab, selection);
     chosen[selection] = kv_tile.x, first_keys[selection] = kv_tile.y;
-    sparse |= kv_tile.y != DENSE_ROW;
     if (kv_tile.x >= 0) atomicAdd(own_counters + (int64_t)kv_tile.x * plan.lists, 1);
   }
-  if (!__syncthreads_or(sparse)) return;
-  if (threadIdx.x == 0) plan.queues[blockIdx.x / plan.chunk_slabs].has_sparse_rows = 1;
+  __syncthreads();
   lay_out_lists(plan, counters);
   __syncthreads();
 

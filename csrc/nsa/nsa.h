@@ -15,7 +15,8 @@ BEGIN_C
 
 #define NSA_MAX_HEAD_SIZE 256
 #define NSA_MAX_LENGTH (1 << 29)  // so that positions and block numbers fit in an int
-#define BRANCHES 3                // selection first
+
+enum { SELECTION, COMPRESSION, WINDOW, BRANCHES };
 
 typedef struct {
   Tensor o;        // [B, TQ, HQ, V]
@@ -54,7 +55,7 @@ typedef struct {
   Tensor dk, dv;  // optional
 } DenseBranch;
 
-enum { COMPRESSION, WINDOW, DENSE_BRANCHES };
+enum { DENSE_COMPRESSION, DENSE_WINDOW, DENSE_BRANCHES };
 
 // Where it is faster, the backward of selection also takes that of each other branch that has a
 // delta. Otherwise it leaves their dk and dv unwritten, and the caller goes on to attention_bwd.
@@ -86,7 +87,7 @@ typedef struct {
 } PoolParams;
 
 // nsa.c: the checks. Every element of each output is written.
-Status nsa_select_fwd(SelectParams *p, const Call *call);
+Status nsa_select_fwd(SelectBwdParams *all, const Call *call);
 Status nsa_select_bwd(SelectBwdParams *all, const Call *call);
 Status nsa_pool_offsets(OffsetParams *p, const Call *call);
 Status nsa_pool(PoolParams *p, const Call *call);
@@ -94,7 +95,8 @@ Status nsa_pool(PoolParams *p, const Call *call);
 // These get checked parameters.
 Status select_fwd_cpu(const SelectParams *p);
 Status select_bwd_cpu(const SelectParams *p, const Call *call);
-Status select_fwd_cuda(SelectParams *p, const Call *call);
+Status select_fwd_cuda(SelectBwdParams *all, const Call *call);
+Status window_fwd(const SelectBwdParams *all, const Call *call);  // by attention's kernels
 Status select_bwd_cuda(SelectBwdParams *all, const Call *call);
 Status pool_offsets_cpu(const OffsetParams *p);
 Status pool_offsets_cuda(const OffsetParams *p, const Call *call);
@@ -136,6 +138,14 @@ HOST_DEVICE QueryPosition query_position(const SelectParams *p, int64_t row) {
 }
 
 HOST_DEVICE int64_t head_row_count(const SelectParams *p) { return element_count(&p->lse) / 2; }
+
+// A token's place in an array [B, H, TQ].
+HOST_DEVICE int64_t token_index(const SelectParams *p, int batch, int head, int token) {
+  return (batch * p->k.shape[2] + head) * p->q.shape[1] + token;
+}
+
+// How many 32-bit words hold a bit for each of a token's slots.
+HOST_DEVICE int slot_words(const SelectParams *p) { return ((int)p->indices.shape[3] + 31) / 32; }
 
 HOST_DEVICE int group_size(const Tensor *q, const Tensor *k) {
   return (int)q->shape[2] / (int)k->shape[2];

@@ -24,10 +24,11 @@ DEVICE void load_rows(Tile tile, const TensorMap *map, uint32_t barrier, HeadRow
 // The first of this lane's two rows of a product. The other lies 8 further on.
 DEVICE int product_row() { return threadIdx.x % TILE_THREADS / 32 * 16 + threadIdx.x % 32 / 4; }
 
-// The causal mask of a fragment of 64 keys, given the last one that each of the lane's rows sees.
-DEVICE void hide_later_keys(float (&s)[32], const int *last_keys) {
+// The causal mask of a fragment of keys, given the last one that each of the lane's rows sees.
+template <int COUNT>
+DEVICE void hide_later_keys(float (&s)[COUNT], const int *last_keys) {
 #pragma unroll
-  for (int i = 0; i < 32; i++) {
+  for (int i = 0; i < COUNT; i++) {
     if (i / 4 * 8 + i % 2 > last_keys[fragment_half(i)] - (int)threadIdx.x % 4 * 2)
       s[i] = -INFINITY;
   }

@@ -7,13 +7,15 @@ namespace nsa {
 constexpr int64_t SCRATCH_BYTES = 1 << 30;  // of weights, or of dq_sums
 constexpr int64_t SLAB_BYTES = 12 << 20;    // of queries, and in backward of dout too
 constexpr int MIN_ITEM_ROWS = 256, MAX_ITEM_ROWS = 4096, ITEMS_PER_MULTIPROCESSOR = 8;
+constexpr int MIN_FORWARD_SLABS = 64;
 constexpr int MIN_LIST_ROWS = 2048;  // on average, in backward
 
 // The most tokens of a chunk: so it has under 2^25 selections.
 static int64_t chunk_room(const Plan *plan) {
-  const int64_t weights = 2LL * plan->token_selections * plan->tile_keys;
+  const int64_t weights =
+      plan->token_selections * max64(2 * plan->tile_keys, 64 * plan->partials.vectors);
   const int64_t sums = plan->dq_parts * bytes_of_sums(2, plan->p.k.shape[3]) / 2;
-  return max64(SCRATCH_BYTES / (max64(weights, sums) * plan->group), 1);
+  return max64(TUNE("SB", 1024) * (SCRATCH_BYTES >> 10) / (max64(weights, sums) * plan->group), 1);
 }
 
 // The tokens of a slab, if there is room.
@@ -23,8 +25,15 @@ static int64_t best_slab(const Plan *plan) {
                              (plan->dq_parts ? 4 * p->q.shape[3] : 0);
   // The second term keeps a slab's counters from outnumbering its selections.
   const int64_t cached =
-      max64(SLAB_BYTES / (head_bytes * plan->group), plan->kv_tiles / plan->token_selections);
+      max64(TUNE("SL", 12) * (SLAB_BYTES / 12) / (head_bytes * plan->group), plan->kv_tiles / plan->token_selections);
+  if (plan->stragglers) {  // each slab is sorted by one block of threads, so there should be many
+    const int64_t share = head_row_count(p) / plan->group / MIN_FORWARD_SLABS;
+    const int64_t filled =
+        MIN_ITEM_ROWS * (int64_t)plan->kv_tiles / plan->token_selections / plan->group;
+    return min64(cached, max64(share, filled)) + 1;
+  }
   if (!plan->sums_keys) return cached + 1;
+  if (TUNE("NB_S", 0)) return TUNE("NB_S", 0);
   // In long sequences such a slab has so few rows for each KV tile that adding up dk and dv would
   // cost more than fetching the queries from memory.
   const int64_t seen_tiles = plan->kv_tiles / (given(&p->cu_k) ? sequence_count(&p->cu_k) + 1 : 2);
@@ -47,14 +56,15 @@ static void size_slabs(Plan *plan, const Call *call) {
   plan->slabs = (int)(batch_heads * plan->slabs_per_head);
   const int64_t slab_bytes =
       2LL * plan->slab_tokens * plan->group * (p->q.shape[3] + p->dout.shape[3]);
-  plan->keeps_pace = !p->deterministic && slab_bytes > 2 * SLAB_BYTES;
+  plan->keeps_pace = !p->deterministic && TUNE("NB_P", slab_bytes > 2 * SLAB_BYTES) > 0;
   const bool alone = p->deterministic && plan->slabs_per_head > 1;
   const int64_t chunks = ceil_div(plan->slabs, alone ? 1 : room / plan->slab_tokens);
   plan->chunk_slabs = (int)ceil_div(plan->slabs, chunks);
 
   const int64_t chunk_rows = (int64_t)plan->chunk_slabs * plan->slab_selections * plan->group;
   const int64_t share = chunk_rows / call->multiprocessors / ITEMS_PER_MULTIPROCESSOR;
-  const int64_t item_rows = clamp64(share, MIN_ITEM_ROWS, MAX_ITEM_ROWS);
+  const int64_t item_rows =
+      clamp64(share, MIN_ITEM_ROWS, plan->sums_keys ? TUNE("NB_I", MAX_ITEM_ROWS) : TUNE("IR", MAX_ITEM_ROWS));
   plan->item_entries = p->deterministic && !plan->sums_keys ? plan->slab_selections
                                                             : (int)ceil_div(item_rows, plan->group);
   plan->chunk_items = plan->chunk_slabs * (min64(plan->kv_tiles, plan->slab_selections) +
@@ -74,7 +84,8 @@ Status allocate_workspace(Plan *plan, const Call *call, bool weights, bool max_a
       return bytes ? (void *)part : nullptr;
     };
     plan->weights = take(weights ? 2 * rows * plan->tile_keys : 0);
-    plan->max_and_sum = (float2 *)take(max_and_sum ? 8 * rows : 0);
+    plan->partials.outputs = (uint4 *)take(64 * rows * plan->partials.vectors);
+    plan->partials.max_and_sum = (float2 *)take(max_and_sum ? 8 * rows : 0);
     plan->chosen = (int *)take(selection_bytes);
     plan->first_keys = (int *)take(selection_bytes);
     plan->entries = (int *)take(selection_bytes);
@@ -94,11 +105,11 @@ Status allocate_workspace(Plan *plan, const Call *call, bool weights, bool max_a
 
 Status plan_workspace(Plan *plan, const Call *call, bool weights, bool max_and_sum) {
   const SelectParams *p = &plan->p;
-  plan->tile_keys = (int)min64(p->block, MAX_TILE_KEYS);
+  plan->tile_keys = (int)(plan->stragglers ? p->block : min64(p->block, MAX_TILE_KEYS));
   plan->tile_keys_log2 = __builtin_ctz((unsigned)plan->tile_keys);
   plan->kv_tiles = (int)tile_count(&p->cu_k, p->k.shape[1], plan->tile_keys);
   plan->group = group_size(&p->q, &p->k);
-  plan->token_selections = selections_per_token(p);
+  plan->token_selections = (int)(p->indices.shape[3] * (p->block / plan->tile_keys));
   plan->by_group = make_divisor(plan->group);
   plan->by_token_selections = make_divisor(plan->token_selections);
   plan->lists = p->deterministic ? INDEX_WARPS : 1;

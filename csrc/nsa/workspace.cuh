@@ -2,36 +2,30 @@
 //
 // Keys are cut into *KV tiles* of min(block, 64). A *selection* is one token and KV head with one
 // chosen KV tile, so a slot of 128 keys makes two. Neighbouring tokens choose different tiles, and
-// no single order of work shares both queries and keys. The kernels therefore make two passes:
+// no single order of work shares both queries and keys. The backward therefore makes two passes:
 //
-//   by KV tile (select_qk.cuh, select_dkdv.cuh): one tile meets the gathered queries that chose it,
-//     and each selection's weights (P in forward, dS in backward) go to scratch memory;
-//   by token (select_pv.cuh): neighbouring tokens multiply their weights by the values (in backward
-//     the keys), and share one load of each tile that any of them chose.
+//   by KV tile (select_dkdv.cuh): one tile meets the gathered queries that chose it, and each
+//     selection's weights, dS, go to scratch memory;
+//   by token (select_dq.cuh): neighbouring tokens multiply their weights by the keys, and share one
+//     load of each tile that any of them chose.
+//
+// In the forward (unions.cuh) the selections are the stragglers, and a KV tile is a whole block.
 //
 // A *query slab* is as many tokens of one KV head as have queries that fit in L2, or more in the
 // backward of long sequences. invert_indices.cu sorts each slab's selections by KV tile, and cuts
 // the lists into *work items*. A *chunk* is as many slabs as the scratch holds.
 #pragma once
 
+#include <stdlib.h>
+
 #include "cuda/divisor.cuh"
 #include "cuda/tensor_map.h"
 #include "nsa/nsa.h"
+#include "nsa/partials.cuh"
 
 namespace nsa {
 
 constexpr int MAX_TILE_KEYS = 64;
-constexpr int DENSE_ROW = -2;  // in first_keys: the dense kernel serves this token
-// The dense kernel's table of counts has room for these.
-constexpr int MIN_DENSE_HEADS = 4;
-constexpr int MAX_DENSE_KEYS = 8192;
-constexpr int MAX_DENSE_SLOTS = 255;
-
-// How many of a sequence's first positions the dense kernel serves. It takes all of them if only a
-// few would be left.
-HOST_DEVICE int dense_positions(int limit, int64_t keys) {
-  return keys <= min64(limit + limit / 2, MAX_DENSE_KEYS) ? (int)keys : limit;
-}
 
 // Some of one slab's selections with one KV tile.
 struct __align__(16) WorkItem {
@@ -44,8 +38,7 @@ struct __align__(16) WorkItem {
 
 struct Queue {
   int items, taken;
-  uint32_t progress;    // how far through their items the streams are on average, modulo 1 = 2^32
-  int has_sparse_rows;  // whether any token of the chunk is not a DENSE_ROW
+  uint32_t progress;  // how far through their items the streams are on average, modulo 1 = 2^32
 };
 
 // What backward needs to know about a query head. `scaled_max` is its row max times LOG2_E, less
@@ -69,7 +62,7 @@ struct Plan {
   int box_heads;
 
   SelectParams p;
-  int dense_limit;  // for dense_positions, or 0 if the dense kernel does not run
+  const uint32_t *stragglers;  // in forward, those of Unions: no other slot makes a selection
   int group, token_selections;
   int tile_keys, tile_keys_log2, kv_tiles;
   Divisor by_group, by_token_selections;
@@ -79,7 +72,7 @@ struct Plan {
   int lists;            // per KV tile: 1, or one per warp when the order must repeat
 
   int *chosen;      // [slabs, slab_selections]: the KV tile's number, or -1
-  int *first_keys;  // [slabs, slab_selections]: its first row in k, -1 or DENSE_ROW
+  int *first_keys;  // [slabs, slab_selections]: its first row in k, or -1
   int *entries;     // [slabs, slab_selections]: their numbers, sorted by KV tile
   int *counters;    // [slabs, kv_tiles, lists], or NULL if they fit in shared memory
   WorkItem *items;  // [chunks, chunk_items]
@@ -90,7 +83,7 @@ struct Plan {
   // once.
   int chunk;
   void *weights;  // of [chunk_slabs, slab_selections] and a spare; NULL in a backward without dq
-  float2 *max_and_sum;  // forward: of each row of those weights
+  Partials partials;  // forward's, likewise with a spare
 
   RowStatistics *statistics;  // backward: [B, TQ, HQ]
 
@@ -102,6 +95,7 @@ struct Plan {
   float *dq_sums;      // rows [chunk_slabs, slab_tokens, dq_parts, group]
   uint32_t *finished;  // in deterministic mode, for each item: the warps that have added theirs
   bool keeps_pace;     // see select_dkdv_sm90.cu
+  int tune;
 
   // Backward leaves the selections inside a window of this many keys, if not 0, to dense_bwd_sm90.
   int merging_window;
@@ -128,7 +122,7 @@ HOST_DEVICE const RowStatistics *statistics_of(const Plan *plan, HeadRow row) {
 // Gathers address a slab's rows by 32-bit counts of 16 bytes. Its tokens, and a group's heads, may
 // each span this many elements.
 constexpr int64_t GATHER_REACH = 1LL << 34;
-
+#define TUNE(name, value) (getenv(name) ? atoi(getenv(name)) : (value))
 constexpr int DENSE_TILE_ROWS = 256;
 constexpr int MAX_BOX_HEADS = 16;
 constexpr int INDEX_WARPS = 32;
@@ -160,11 +154,9 @@ Status allocate_workspace(Plan *plan, const Call *call, bool weights, bool max_a
 Status plan_workspace(Plan *plan, const Call *call, bool weights, bool max_and_sum);
 Status invert_indices(const Plan *plan, const Call *call);
 template <bool HOPPER>
-Status select_qk(const Plan *plan, const Call *call);
+Status select_partials(const Plan *plan, const Call *call);
 template <bool TMA>
-Status select_pv(const Plan *plan, const Call *call, bool forward);
-Status select_fwd_dense_sm90(const SelectParams *p, const Call *call, int limit);
-Status select_fwd_fp32(const SelectParams *p, const Call *call);
+Status select_dq(const Plan *plan, const Call *call);
 
 Status bwd_preprocess(const Plan *plan, const Call *call);
 template <bool HOPPER>

@@ -17,7 +17,7 @@ REFUSALS = (attention_cases.refusals, nsa_cases.refusals, indexed_cases.refusals
 def run_cases(device):
     world = Ranks(dist.group.WORLD, device)
     runs = [(case, world) for case in CASES + REFUSALS * (world.count > 1)]
-    runs += [(case, world) for case in indexed_cases.CASES if device == "cpu"]  # no CUDA kernels
+    runs += [(case, world) for case in indexed_cases.CASES]
     if world.count == 4:  # an odd number, and not the default group
         three = dist.new_group([1, 2, 3])
         few = attention_cases.half_precision, nsa_cases.own_entries, *schedule_cases.CASES

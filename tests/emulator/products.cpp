@@ -102,7 +102,9 @@ static void mma_tf32_for_warp(const Offer *offers) {
 }
 
 void mma_tf32(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
-  const Fragments mine = {d, {a[0], a[1], a[2], a[3]}, {b0, b1}};
+  constexpr uint32_t READ = ~0x1fffU;  // the bits that tensor cores read
+  const Fragments mine = {
+      d, {a[0] & READ, a[1] & READ, a[2] & READ, a[3] & READ}, {b0 & READ, b1 & READ}};
   for_warp(mma_tf32_for_warp, &mine, sizeof mine);
 }
 

@@ -11,12 +11,12 @@ from thinops import nsa
 from thinops.reference import nsa as reference
 
 BF16 = torch.bfloat16
-# (query rows, group, block size). Forward decodes up to 4 rows, and on Hopper is dense from 32 rows
-# with blocks of 64. Hopper's backward gathers by TMA if the group is a multiple of 8.
+# (query rows, group, block size). Forward decodes up to 4 rows, and has only stragglers under 32.
+# Hopper's backward gathers by TMA if the group is a multiple of 8.
 KERNELS = pytest.mark.parametrize(
     ("rows", "group", "block_size"),
     [(2, 8, 64), (9, 3, 32), (9, 16, 64), (33, 4, 64)],
-    ids=["decode", "two-pass", "two-pass-tma", "dense"],
+    ids=["decode", "stragglers", "stragglers-tma", "union"],
 )
 
 
@@ -33,11 +33,11 @@ def test_the_shapes_reach_their_kernels(path, device, launches, rows, group, blo
     with_gradients(function, q, k, v)
     names, hopper = launches(), path == "sm90"
     assert ("decode_kernel" in names) == (rows == 2)
-    assert ("select_dense_kernel" in names) == (hopper and rows == 33)
-    assert ("select_qk_kernel" in names) == (rows == 9 or (rows == 33 and not hopper))
+    assert (f"select_union_{path}" in names) == (rows > 2)
+    assert ("select_partials_kernel" in names) == (rows == 9)
     assert ("select_dkdv_sm90_kernel" in names) == (hopper and group % 8 == 0)
     assert f"select_{path}.cu" in names
-    assert ("select_pv_kernel" in names) == (not hopper or rows == 9 or group == 8)
+    assert ("select_dq_kernel" in names) == (not hopper or rows == 9 or group == 8)
 
 
 @KERNELS
@@ -88,7 +88,7 @@ def test_huge_tied_scores_share_the_weight(device, rows, group, block_size, dtyp
 
 
 def test_a_huge_score_in_a_block_that_is_not_chosen(device):
-    """Hopper's dense forward computes it, before the odd rows have seen any key."""
+    """The forward over unions computes it, before the odd rows have seen any key."""
     q, k, v = qkv(device, BF16, 32, 160, heads=4, size=16)
     q[..., 0], k[..., 0], k[:, 5, :, 0] = 2.0**60, 0, 2.0**60
     indices = (torch.arange(32, device=device) % 2).view(1, 32, 1, 1)

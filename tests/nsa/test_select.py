@@ -12,9 +12,18 @@ from tests.accuracy import STRIDINGS, assert_accurate, compare, restride
 from tests.helpers import offsets, qkv
 from tests.nsa.helpers import any_indices, check_select, noise, same_indices, with_gradients
 from thinops import nsa
+from thinops._extension import C
 from thinops.reference.attention import attention
 
 BF16 = torch.bfloat16
+
+
+@pytest.fixture
+def stragglers():
+    """Makes every slot one. At these lengths few would be, and test_unions.py covers that."""
+    C.force_specialist("union-selection", False)
+    yield
+    C.force_specialist("union-selection", None)
 
 
 def test_dtypes(device, dtype):
@@ -23,13 +32,13 @@ def test_dtypes(device, dtype):
 
 
 @pytest.mark.parametrize("block_size", [16, 32, 64, 128])
-def test_block_sizes(device, block_size):
+def test_block_sizes(device, stragglers, block_size):
     q, k, v = qkv(device, BF16, 40, 2 * block_size + 20, heads=16)
     check_select(q, k, v, any_indices(q, k, 3, block_size).int(), block_size=block_size)
 
 
 @pytest.mark.parametrize("group", [1, 3, 8, 9, 20, 32, 33])
-def test_group_sizes(device, group):
+def test_group_sizes(device, stragglers, group):
     q, k, v = qkv(device, torch.float16, 35, 75, heads=2 * group, kv_heads=2, size=32)
     check_select(q, k, v, any_indices(q, k, 2, 32), block_size=32)
 
@@ -49,21 +58,6 @@ def test_slot_counts(device, slots, group):
     check_select(q, k, v, any_indices(q, k, slots, 16), block_size=16)
 
 
-@pytest.mark.parametrize(
-    ("group", "sizes", "block_size", "tokens", "rows"),
-    [(16, (128, 128), 64, 280, 110), (7, (60, 100), 64, 430, 160), (20, (16, 8), 128, 650, 230)],
-    ids=str,
-)
-def test_rows_on_both_sides_of_the_dense_limit(
-    path, device, launches, group, sizes, block_size, tokens, rows
-):
-    """With one slot, Hopper's forward turns from dense to gathering within the first 15 rows."""
-    q, k, v = qkv(device, BF16, rows, tokens, heads=group, size=sizes[0], v_size=sizes[1])
-    check_select(q, k, v, any_indices(q, k, 1, block_size), block_size=block_size)
-    names = launches()
-    assert ("select_fwd_dense_sm90" in names and "select_sm90" in names) == (path == "sm90")
-
-
 def test_packed_documents_among_nans(device):
     q, k, v = qkv(device, BF16, 170, 500, heads=8, size=16)
     indices = any_indices(q, k[:, :200], 1, 64)
@@ -77,8 +71,10 @@ def test_packed_documents_among_nans(device):
 
 @pytest.mark.parametrize(("group", "block_size"), [(2, 32), (8, 64), (16, 32)])
 @pytest.mark.parametrize("lengths", [[33, 31], [33]], ids=str)
-def test_a_nan_stays_in_its_document(device, group, block_size, lengths):
+@pytest.mark.parametrize("unions", [True, False])
+def test_a_nan_stays_in_its_document(device, stragglers, group, block_size, lengths, unions):
     """The first document has an odd length, and every one of its rows sees the NaN."""
+    C.force_specialist("union-selection", unions)
     q, k, v = qkv(device, BF16, 64, heads=group, size=16)
     options = {"block_size": block_size, "cu_seqlens": offsets(lengths, device)}
     function = partial(nsa.select, block_indices=same_indices(q, k, [0]), **options)
@@ -240,9 +236,11 @@ def test_backward_over_many_blocks(device):
     torch.testing.assert_close(dv.view(-1, 16), expected.expand(tokens // 16, -1))
 
 
-def test_bad_offsets_stay_in_bounds(device, dtype, path):
+@pytest.mark.parametrize("unions", [True, False])
+def test_bad_offsets_stay_in_bounds(device, stragglers, dtype, path, unions):
+    C.force_specialist("union-selection", unions)
     q, k, v = qkv(device, dtype, 100, heads=4, size=16)
-    indices = any_indices(q, k, 2, 64)
+    indices = any_indices(q, k, 1, 64)
     for values in ([0, 80, 10, 100], [-9, 20, 999], [30, 0, 100, 0, 100]):
         cu_seqlens = torch.tensor(values, device=device)
         function = partial(nsa.select, block_indices=indices, cu_seqlens=cu_seqlens)
