@@ -362,6 +362,16 @@ DEVICE void merge_parts(const Decoding &d, const Share &share) {
   }
 }
 
+// Or the merge would wait for memory once for each gate.
+DEVICE void prefetch_gates(const Decoding &d, const Share &share) {
+  const int branch = threadIdx.x / TILE, head = threadIdx.x % TILE;
+  if (branch >= BRANCHES || head >= share.heads) return;
+  const Tensor &gate = d.p.selection.branches[branch].gate;
+  const HeadRow row = {share.token.batch, share.token.token,
+                       share.token.head * d.group + share.first_head + head};
+  if (given(&gate)) prefetch_l2((char *)gate.data + offset_of(gate, row) * dtype_size(gate.dtype));
+}
+
 DEVICE void meet(const Decoding &d) {
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
   if (d.unit_blocks.value > 1) return cluster_sync();
@@ -385,6 +395,7 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
   share.token.batch = share.unit;
   share.token.head = take_digit(share.token.batch, d.heads);
   share.token.token = take_digit(share.token.batch, d.tokens);
+  prefetch_gates(d, share);
   share.place = query_position(&d.p.selection, share.token.token);
   if (given(&d.p.k[COMPRESSION]))
     share.c = candidates_at(&d.p.topk, share.place.sequence, share.place.position);
@@ -401,8 +412,8 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
   }
 }
 
-// Splits the keys so that the blocks fill the device once, and gives a few units a multiprocessor
-// for each block. Returns whether a unit's blocks can meet within a launch.
+// Splits the keys so that there is a block for each multiprocessor. Returns whether a unit's blocks
+// can meet within a launch.
 bool divide_keys(Decoding *d, const Call *call, int64_t units, int warp_bytes, int *warps) {
   constexpr int CLUSTER_TILES = 128;  // for each block; beyond that, more blocks repay the launches
   const SelectParams &p = d->p.selection;
@@ -411,15 +422,17 @@ bool divide_keys(Decoding *d, const Call *call, int64_t units, int warp_bytes, i
   const int64_t entries = given(&d->p.k[COMPRESSION]) ? length / d->p.topk.stride : 0;
   const int64_t tiles =
       max64(p.indices.shape[3] << d->tile_bits, (entries + min64(d->p.window, length)) / TILE + 1);
-  const int fitting = call->shared_bytes / warp_bytes - 1;  // the rest holds the queries
-  const bool few = 4 * blocks * MAX_CLUSTER <= 3 * call->multiprocessors;
-  *warps = (int)min64(few ? MAX_WARPS : MAX_WARPS / 2, fitting);
-  const int64_t resident = call->multiprocessors * clamp64(fitting / *warps, 1, 2);
-  d->splits = (int)clamp64(min64(resident / blocks, ceil_div(tiles, *warps)), 1, MAX_SPLITS);
+  const int64_t most = min64(call->multiprocessors / blocks, ceil_div(tiles, MAX_WARPS));
+  d->splits = (int)clamp64(most, 1, MAX_SPLITS);
   const int clustered = has_feature(call, FEATURE_CLUSTERS) ? MAX_CLUSTER / (int)head_tiles : 0;
   if (d->splits > clustered && tiles <= clustered * CLUSTER_TILES) d->splits = clustered;
   d->unit_blocks = make_divisor(head_tiles * d->splits);
-  return d->unit_blocks.value == 1 || d->splits <= clustered;
+  const bool together = d->unit_blocks.value == 1 || d->splits <= clustered;
+  // Clusters of more than two leave some multiprocessors out, so the others must hold two blocks.
+  const int usable = call->multiprocessors * (together && d->unit_blocks.value > 2 ? 3 : 4) / 4;
+  const int fitting = call->shared_bytes / warp_bytes - 1;  // the rest holds the queries
+  *warps = (int)min64(blocks * d->splits <= usable ? MAX_WARPS : MAX_WARPS / 2, fitting);
+  return together;
 }
 
 Status allocate(Decoding *d, const Call *call, int64_t units) {
