@@ -4,13 +4,11 @@
 #include "nsa/head_rows.cuh"
 #include "nsa/index_loss.cuh"
 
-#include <stdlib.h>
-#define KNOB(name, value) (getenv(name) ? atoi(getenv(name)) : (value))
 using namespace nsa;
 
 constexpr int THREADS = 256;
 constexpr int64_t SLAB_BYTES = 12 << 20;  // of queries and dq, to stay in L2
-constexpr int MIN_LIST_TOKENS = 128;      // on average, to fill the steps and repay the keys' loads
+constexpr int MIN_LIST_TOKENS = 256;      // on average, to fill the steps and repay the keys' loads
 constexpr int MAX_ITEM_TOKENS = 512, MAX_SLAB_SELECTIONS = 1 << 28;
 constexpr int BLOCKS_PER_MULTIPROCESSOR = 8;  // to even out the work
 
@@ -112,7 +110,7 @@ static Status run_dense(LossPlan *plan, const Call *call) {
   const int64_t tiles = p->k.shape[0] * p->k.shape[2] * plan->lists.kv_tiles, rows = p->q.shape[1];
   const int64_t sequences = given(&p->cu_q) ? max64(sequence_count(&p->cu_q), 1) : 1;
   const int64_t wanted =
-      max64(ceil_div(rows, sequences * KNOB("IL_I", MAX_ITEM_TOKENS)),
+      max64(ceil_div(rows, sequences * MAX_ITEM_TOKENS),
             ceil_div(BLOCKS_PER_MULTIPROCESSOR * call->multiprocessors, max64(tiles, 1)));
   plan->splits = (int)min64(wanted, ceil_div(rows, TOKENS));
   return run(plan, call, tiles * plan->splits);
@@ -134,8 +132,8 @@ static void size_lists(LossPlan *plan, const Call *call) {
   const int64_t token_bytes = (int64_t)lists->group * row_bytes(p->q) + 6 * plan->x.q.shape[3];
   const int64_t seen_tiles = lists->kv_tiles / (given(&p->cu_k) ? sequence_count(&p->cu_k) + 1 : 2);
   // With kv_tiles selections or more, a slab's counters do not outnumber them.
-  const int64_t least = max64(KNOB("IL_L", MIN_LIST_TOKENS) * seen_tiles, lists->kv_tiles);
-  const int64_t most = min64(max64(KNOB("IL_S", SLAB_BYTES) / token_bytes, least / selections) + 1,
+  const int64_t least = max64(MIN_LIST_TOKENS * seen_tiles, lists->kv_tiles);
+  const int64_t most = min64(max64(SLAB_BYTES / token_bytes, least / selections) + 1,
                              MAX_SLAB_SELECTIONS / selections);
   lists->slab_tokens = (int)ceil_div(rows, ceil_div(rows, most));
   lists->slab_selections = lists->slab_tokens * selections;
@@ -144,7 +142,7 @@ static void size_lists(LossPlan *plan, const Call *call) {
 
   const int64_t share =
       batch_heads * rows * selections / (BLOCKS_PER_MULTIPROCESSOR * call->multiprocessors);
-  lists->item_entries = (int)min64(round_up(share + 1, TOKENS), KNOB("IL_I", MAX_ITEM_TOKENS));
+  lists->item_entries = (int)min64(round_up(share + 1, TOKENS), MAX_ITEM_TOKENS);
   lists->chunk_items = lists->slabs * (min64(lists->kv_tiles, lists->slab_selections) +
                                        lists->slab_selections / lists->item_entries);
 }
