@@ -12,6 +12,8 @@
 // sums in fp64 are exact, and so do not depend on their order.
 #pragma once
 
+#include <stdlib.h>
+
 #include "cuda/launch.cuh"
 #include "cuda/online_softmax.cuh"
 #include "nsa/index_loss.h"
@@ -190,27 +192,41 @@ DEVICE void fetch_index_queries(uint32_t stage, const Tensor &q, const KeyTile &
   __syncwarp();
 }
 
+// The warp's rows of a stage, as wgmma's left operand.
+template <typename T>
+DEVICE Operand<T, SLICE_BYTES / 2> load_operand(Slice<T, TOKENS> rows) {
+  const int row = threadIdx.x / 32 * 16 + lane_index() % 16;
+  Operand<T, SLICE_BYTES / 2> a;
+#pragma unroll
+  for (int step = 0; step < SLICE_BYTES / 32; step++)
+    load_matrices(a.words + 4 * step, rows.address + vector_offset<Slice<T, TOKENS>>(
+                                                         row, 2 * step + lane_index() / 16));
+  return a;
+}
+
+// Starts s = (or +=) a keys^T, for as many keys as s has room for.
+template <typename T, int COUNT, int DEPTH, typename Keys>
+DEVICE void start_scores(float (&s)[COUNT], const Operand<T, DEPTH> &a, Keys keys,
+                         bool accumulate) {
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < DEPTH / 16; step++)
+    wgmma_registers<T, 2 * COUNT>(s, a.words + 4 * step, k_major_descriptor(keys, step),
+                                  accumulate || step > 0);
+  wgmma_commit();
+}
+
 // s = (or +=) rows keys^T. Calls refill() as soon as the warp has read its rows.
 template <typename T, bool HOPPER, int KEYS, typename Refill>
 DEVICE void multiply_rows(float (&s)[KEYS / 2], Slice<T, TOKENS> rows, Slice<T, KEYS> keys,
                           bool accumulate, Refill refill) {
-  constexpr int STEPS = SLICE_BYTES / 32;
-  const int first_row = threadIdx.x / 32 * 16, lane = lane_index();
-  [[maybe_unused]] uint32_t words[STEPS][4];  // wgmma reads them until it is waited for
+  [[maybe_unused]] Operand<T, SLICE_BYTES / 2> a;  // wgmma reads it until it is waited for
   if constexpr (HOPPER) {
-#pragma unroll
-    for (int step = 0; step < STEPS; step++)
-      load_matrices(words[step], rows.address + vector_offset<Slice<T, TOKENS>>(
-                                                    first_row + lane % 16, 2 * step + lane / 16));
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < STEPS; step++)
-      wgmma_registers<T, KEYS>(s, words[step], k_major_descriptor(keys, step),
-                               accumulate || step > 0);
-    wgmma_commit();
+    a = load_operand<T>(rows);
+    start_scores(s, a, keys, accumulate);
   } else {
     if (!accumulate) clear_fragment(s);
-    gemm_nt<T>(s, rows, first_row, keys);
+    gemm_nt<T>(s, rows, threadIdx.x / 32 * 16, keys);
   }
   __syncwarp();
   refill();
@@ -469,38 +485,69 @@ DEVICE void add_dk(const LossPlan &plan, const KeyTile &tile, int token, const O
   }
 }
 
+DEVICE void read_lse(int stage, float *lse) {
+  const uint32_t first = shared_address(dynamic_shared()) + LSE_OFFSET + 4 * stage * TOKENS;
+#pragma unroll
+  for (int h = 0; h < 2; h++)
+    lse[h] = __uint_as_float(load_shared_word(first + 4 * (product_row() + 8 * h)));
+}
+
 // Sums the group's weights, and leaves the indexer's scores in `s` and their lse in `lse`. Returns
 // the stage that holds the last slice of q_index.
-template <typename T, bool HOPPER, int KEYS>
+//
+// On wgmma each half of the keys is multiplied while the other's scores become weights. The second
+// half waits for the next head in `exponents`, since ptxas would not let that read `s`.
+template <typename T, bool HOPPER, int KEYS, bool STAGGER>
 DEVICE int score_heads(const LossPlan &plan, const KeyTile &tile, int token, Gather &gather,
                        uint32_t index_keys, float (&weights)[KEYS / 2], float (&s)[KEYS / 2],
                        float *lse) {
-  const SelectParams &p = plan.lists.p;
+  const float scale = (float)plan.lists.p.scale;
   const uint32_t memory = shared_address(dynamic_shared());
+  [[maybe_unused]] float exponents[KEYS / 4] = {};
   for (int head = 0, stage = 1;; head++) {
     const bool indexer = head == plan.lists.group;
     const int slices = indexer ? plan.index_slices : plan.slices;
-    const uint32_t keys = indexer ? index_keys : memory + KEYS_OFFSET;
+    const uint32_t first_keys = indexer ? index_keys : memory + KEYS_OFFSET;
     int slice = 0;
 #pragma unroll 1
     do {
       stage ^= 1;
+      const Slice<T, TOKENS> rows = {memory + stage * STAGE_BYTES};
+      const Slice<T, KEYS> keys = {first_keys + slice * KEYS * SLICE_BYTES};
+      const auto refill = [&] { gather_next<T>(plan, tile, token, gather, stage); };
       copy_async_wait<1>();
       __syncwarp();
+      if constexpr (STAGGER) {
+        auto &halves = (float(&)[2][KEYS / 4]) s, &sums = (float(&)[2][KEYS / 4]) weights;
+        const auto a = load_operand<T>(rows);
+        start_scores(halves[0], a, keys, slice > 0);
+        if (head > 0 && slice == 0) {
 #pragma unroll
-      for (int h = 0; h < 2; h++)
-        lse[h] = __uint_as_float(
-            load_shared_word(memory + LSE_OFFSET + 4 * (stage * TOKENS + product_row() + 8 * h)));
-      multiply_rows<T, HOPPER, KEYS>(s, {memory + stage * STAGE_BYTES},
-                                     {keys + slice * KEYS * SLICE_BYTES}, slice > 0,
-                                     [&] { gather_next<T>(plan, tile, token, gather, stage); });
+          for (int i = 0; i < KEYS / 4; i++) sums[1][i] += fast_exp2(exponents[i]);
+        }
+        read_lse(stage, lse);
+        hold_registers(sums[1]);
+        start_scores(halves[1], a, from_row(keys, KEYS / 2), slice > 0);
+        __syncwarp();
+        refill();
+        wgmma_wait<1>();
+        hold_registers(halves[0]);
+        if (!indexer && slice == slices - 1) add_weights<T>(sums[0], halves[0], scale, lse);
+        await_products<HOPPER>(halves[1]);
+#pragma unroll
+        for (int i = 0; i < KEYS / 4; i++)
+          exponents[i] = fmaf(halves[1][i], scale * LOG2_E, lse[fragment_half(i)] * -LOG2_E);
+      } else {
+        read_lse(stage, lse);
+        multiply_rows<T, HOPPER, KEYS>(s, rows, keys, slice > 0, refill);
+      }
     } while (++slice < slices);
     if (indexer) return stage;
-    add_weights<T>(weights, s, (float)p.scale, lse);
+    if constexpr (!STAGGER) add_weights<T>(weights, s, scale, lse);
   }
 }
 
-template <typename T, bool HOPPER, int KEYS>
+template <typename T, bool HOPPER, int KEYS, bool STAGGER = HOPPER>
 static __global__ void __launch_bounds__(TILE_THREADS, 2)
     index_loss_kernel(const __grid_constant__ LossPlan plan) {
   const Plan &lists = plan.lists;
@@ -519,8 +566,8 @@ static __global__ void __launch_bounds__(TILE_THREADS, 2)
   for (int next = TOKENS;; next += TOKENS) {
     const Entry next_entry = read_entry(lists, tile, next);
     float weights[KEYS / 2] = {}, s[KEYS / 2] = {}, lse[2];
-    const int stage =
-        score_heads<T, HOPPER, KEYS>(plan, tile, entry.token, gather, index_keys, weights, s, lse);
+    const int stage = score_heads<T, HOPPER, KEYS, STAGGER>(plan, tile, entry.token, gather,
+                                                            index_keys, weights, s, lse);
     const TokenRows rows = token_rows(p, tile, entry);
     compare_with_target(plan, s, weights, lse, rows);
     Operand<T, KEYS> dz;
@@ -546,6 +593,10 @@ static Status launch_index_loss(const LossPlan *plan, const Call *call, int64_t 
         call, {blocks, TILE_THREADS, STAGE_BYTES + index_bytes}, *plan);
   }
   const int bytes = KEYS_OFFSET + plan->slices * KEYS * SLICE_BYTES + index_bytes;
+  if constexpr (HOPPER && !is_f16<T>)
+    if (getenv("IL_OLD"))
+      return launch<index_loss_kernel<T, HOPPER, KEYS, false>>(call, {blocks, TILE_THREADS, bytes},
+                                                               *plan);
   return launch<index_loss_kernel<T, HOPPER, KEYS>>(call, {blocks, TILE_THREADS, bytes}, *plan);
 }
 
