@@ -22,7 +22,13 @@ from thinops.reference import attention, conv, indexed, loss, nsa
 from thinops.reference import blocksparse as blocksparse_reference
 
 BF16, FP32 = torch.bfloat16, torch.float32
-SPECIALISTS = ("fused-backward", "scattered-sdd", "small-tiles", "fused-logits")
+SPECIALISTS = (
+    "fused-backward",
+    "scattered-sdd",
+    "small-tiles",
+    "fused-logits",
+    "two-pass-selection",
+)
 pytestmark = pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
 
 
@@ -86,13 +92,14 @@ def test_attention_with_a_learned_mask(check, mask_dtype):
     ("dtype", "tokens", "rows", "group", "block", "files"),
     [
         (BF16, 8000, 31, 16, 64, "select_sm90 select_dkdv_sm90"),
+        (BF16, 8000, 31, 16, 64, "select_qk_sm90"),
         (BF16, 8000, 31, 3, 16, "nsa/select_sm"),
         (BF16, 1200, 40, 8, 64, "find_unions select_union_sm90"),
         (BF16, 300, 1, 16, 64, "nsa/decode"),
         (FP32, 300, 8, 2, 16, "select_union_sm80 select_bwd_fp32"),
         (BF16, 600, 90, 2, 32, "round_query_rows"),
     ],
-    ids=["gathered", "odd-group", "union", "decoding", "fp32", "one-pass"],
+    ids=["gathered", "two-pass", "odd-group", "union", "decoding", "fp32", "one-pass"],
 )
 def test_selection(check, dtype, tokens, rows, group, block, files):
     def selecting(function):
@@ -100,8 +107,9 @@ def test_selection(check, dtype, tokens, rows, group, block, files):
 
     q, k, v = qkv("cpu", dtype, rows, tokens, heads=group)
     indices = any_indices(q, k, 8, block) % 20
+    specialist = "two-pass-selection" if files == "select_qk_sm90" else None
     functions = selecting(thinops.parallel_nsa), selecting(nsa.parallel_nsa)
-    check(*functions, q, k, v, indices, noise=noise(dtype), on_hopper=files)
+    check(*functions, q, k, v, indices, specialist=specialist, noise=noise(dtype), on_hopper=files)
 
 
 @pytest.mark.parametrize("rows", [1, 70])

@@ -18,23 +18,20 @@
       LABELLED(SelectParams, cu_k, "the keys' cu_seqlens", true),         \
       LABELLED(SelectParams, block, "block_size", false), FIELD(SelectParams, scale)
 
+ENTRY_POINT(nsa_select_fwd, SelectParams, SELECT_INPUTS, FIELD(SelectParams, out),
+            NAMED_FIELD(SelectParams, branches[0].o, "o_slc", true), FIELD(SelectParams, lse))
+
 #define DENSE_FIELD(member, name) NAMED_FIELD(SelectBwdParams, member, name, true)
 #define DENSE_BRANCH(b, suffix)                                             \
   DENSE_FIELD(dense[b].k, "k" suffix), DENSE_FIELD(dense[b].v, "v" suffix), \
       DENSE_FIELD(dense[b].lse, "lse" suffix),                              \
-      DENSE_FIELD(dense[b].correction, "correction" suffix)
-#define DENSE_GRADIENTS(b, suffix) \
-  DENSE_FIELD(dense[b].dk, "dk" suffix), DENSE_FIELD(dense[b].dv, "dv" suffix)
+      DENSE_FIELD(dense[b].correction, "correction" suffix),                \
+      DENSE_FIELD(dense[b].dk, "dk" suffix), DENSE_FIELD(dense[b].dv, "dv" suffix)
 
 _Static_assert(offsetof(SelectBwdParams, selection) == 0, "the fields of SelectParams serve both");
 
-ENTRY_POINT(nsa_select_fwd, SelectBwdParams, SELECT_INPUTS, DENSE_BRANCH(DENSE_WINDOW, "_swa"),
-            FIELD(SelectBwdParams, window), FIELD(SelectParams, out),
-            NAMED_FIELD(SelectParams, branches[0].o, "o_slc", true), FIELD(SelectParams, lse))
-
 QUESTION(nsa_select_bwd, SelectBwdParams, took_branches, SELECT_INPUTS,
          DENSE_BRANCH(DENSE_COMPRESSION, "_cmp"), DENSE_BRANCH(DENSE_WINDOW, "_swa"),
-         DENSE_GRADIENTS(DENSE_COMPRESSION, "_cmp"), DENSE_GRADIENTS(DENSE_WINDOW, "_swa"),
          OPTIONAL(SelectBwdParams, cu_cmp), FIELD(SelectBwdParams, size),
          FIELD(SelectBwdParams, stride), FIELD(SelectBwdParams, window),
          NAMED_FIELD(SelectParams, branches[0].o, "o_slc", false), FIELD(SelectParams, lse),

@@ -11,7 +11,8 @@ static struct {
     [FUSED_BACKWARD] = {.name = "fused-backward"},
     [SPLIT_SELECTION] = {.name = "split-selection"},
     [UNION_SELECTION] = {.name = "union-selection"},
-    [PAIRED_SELECTION] = {.name = "paired-selection"},
+    [TWO_PASS_SELECTION] = {.name = "two-pass-selection"},
+
     [SCATTERED_SDD] = {.name = "scattered-sdd"},
     [SMALL_TILES] = {.name = "small-tiles"},
     [FUSED_LOGITS] = {.name = "fused-logits"},

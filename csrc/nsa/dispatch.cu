@@ -19,7 +19,7 @@ static int64_t packed_sequences(const SelectParams *p) {
 }
 
 static bool suits_union_sm90(const Tensor &keys) {
-  return suits_tma(&keys) && lines_aligned(&keys, 3) && 2 * keys.stride[1] < MAX_PACKED_ROW_BYTES;
+  return suits_tma(&keys) && 2 * keys.stride[1] < MAX_PACKED_ROW_BYTES;
 }
 
 static bool suits_union_sm90(const SelectParams *p, const Call *call) {
@@ -28,8 +28,14 @@ static bool suits_union_sm90(const SelectParams *p, const Call *call) {
          suits_tma(&p->q) && suits_union_sm90(p->k) && suits_union_sm90(p->v);
 }
 
-// How many stragglers cost as much as the steps that would serve them all. Costs are cycles of an
-// H100's multiprocessor. A straggler's is that of writing and reading its partial.
+// Of a warpgroup's step. Costs are cycles of an H100's multiprocessor.
+static int64_t step_cost(const Unions *u) {
+  const int64_t widths = round_up(u->p.k.shape[3], 64) + round_up(u->p.v.shape[3], 64);
+  return ceil_div(u->group, u->heads) * (250 + 2 * widths) * u->step_keys / MAX_TILE_KEYS;
+}
+
+// How many stragglers cost as much as the steps that would serve them all. A straggler's is that of
+// writing and reading its partial.
 static int choose_quorum(const Unions *u, const Call *call) {
   const SelectParams *p = &u->p;
   if (!on_tensor_cores(p) || partials_shared_bytes(p) > call->shared_bytes) return 1;
@@ -37,8 +43,7 @@ static int choose_quorum(const Unions *u, const Call *call) {
   if (!use_specialist(UNION_SELECTION, rows >= MIN_UNION_ROWS * sequences || rows == p->k.shape[1]))
     return INT32_MAX;
   const int64_t k = round_up(p->k.shape[3], 64), v = round_up(p->v.shape[3], 64);
-  const int64_t step = ceil_div(u->group, u->heads) * (250 + 2 * (k + v)) *
-                       max64(p->block, u->step_keys) / MAX_TILE_KEYS;
+  const int64_t step = step_cost(u) * max64(p->block / u->step_keys, 1);
   const int64_t straggler = 20 + u->group * (k / 32 + v / 4);
   const int64_t quorum = TUNE("Q", ceil_div(step, straggler));
   // Where even random choices reach it, stragglers are too few to pay for their launches.
@@ -84,19 +89,45 @@ static Status run_chunks(Unions *u, bool hopper, const Call *call) {
   return OK;
 }
 
-// The window's steps run beside the merging of partials, which leaves the tensor cores idle.
-static bool takes_window(const SelectBwdParams *all, const Unions *u) {
-  const DenseBranch &near = all->dense[DENSE_WINDOW];
-  return all->window <= MAX_UNION_WINDOW && u->quorum < INT32_MAX && suits_union_sm90(near.k) &&
-         suits_union_sm90(near.v) && TUNE("FW", 1);
+// A partial is as wide as v, and P as a KV tile. For a wide group that outweighs the loads of v.
+static bool prefers_two_passes(const Unions *u) {
+  return u->group > TUNE("TG", 10) && u->p.block <= MAX_TILE_KEYS &&
+         u->p.v.shape[3] > MAX_TILE_KEYS;
 }
 
-Status select_fwd_cuda(SelectBwdParams *all, const Call *call) {
-  SelectParams *p = &all->selection;
+// Leaves out the tiles whose steps would cost more than the two passes, in the same cycles.
+static void limit_unions(Unions *u) {
+  const int64_t selection = 240 * ceil_div(u->group, 16) + 17 * u->group;
+  const int64_t even = u->tokens * u->p.indices.shape[3] * selection / step_cost(u);
+  const int steps = (int)min64(even * TUNE("UL", 100) / 100, MAX_HOPPER_STEPS / u->warpgroups);
+  u->most_work = (int)max64(u->warpgroups * steps * 7 / 8, 1);
+  u->short_keys = (int)min64(even * 3 / 2, MAX_HOPPER_STEPS) * u->step_keys;
+}
+
+static Status run_two_passes(const SelectParams *p, const int *union_steps, const Call *call) {
+  Plan plan = {};
+  plan.p = *p, plan.union_steps = union_steps;
+  TRY(plan_workspace(&plan, call, true, true));
+  TRY(map_queries(&plan, call));
+  TRY(invert_indices(&plan, call));
+  for (; plan.chunk < chunk_count(&plan); plan.chunk++) {
+    TRY(ON_SM90(select_qk_sm90(&plan, call)));
+    TRY(ON_SM90(select_pv<true>(&plan, call, true)));
+  }
+  return OK;
+}
+
+// Listing the unions takes a launch, which pays only where tiles can skip many keys.
+static bool needs_lists(const Unions *u) {
+  const int64_t keys = u->p.k.shape[1];
+  return u->quorum > 1 || (u->most_work > 0 && keys > u->short_keys) ||
+         keys > MAX_HOPPER_STEPS * u->step_keys ||
+         10 * keys > TUNE("UF", 25) * u->p.indices.shape[3] * u->p.block;
+}
+
+Status select_fwd_cuda(SelectParams *p, const Call *call) {
   TRY(align_inputs(p, call));
-  const int64_t keys = p->k.shape[1];
   if (on_tensor_cores(p) && suits_decoding(p)) {
-    TRY(window_fwd(all, call));
     DecodeParams alone = {*p, {p->k}, {p->v}};
     return decode_cuda(&alone, call);
   }
@@ -106,21 +137,21 @@ Status select_fwd_cuda(SelectBwdParams *all, const Call *call) {
   if (hopper) {
     TRY(ON_SM90(shape_union_sm90(&u)));
     u.quorum = choose_quorum(&u, call);
-    const int64_t chosen = (int64_t)u.warpgroups * u.tokens * u.token_steps / u.quorum;
-    hopper = min64(chosen, ceil_div(keys, u.step_keys)) <= MAX_HOPPER_STEPS;
+    if (use_specialist(TWO_PASS_SELECTION, prefers_two_passes(&u))) {
+      if (u.quorum == INT32_MAX) return run_two_passes(p, nullptr, call);
+      u.quorum = 1;
+      limit_unions(&u);
+    } else {
+      const int64_t chosen = (int64_t)u.warpgroups * u.tokens * u.token_steps / u.quorum;
+      hopper = min64(chosen, ceil_div(p->k.shape[1], u.step_keys)) <= MAX_HOPPER_STEPS;
+    }
   }
   if (!hopper) {
     TRY(shape_union_sm80(&u));
     u.quorum = choose_quorum(&u, call);
   }
-  if (all->window > 0 && hopper && takes_window(all, &u)) {
-    u.window = (int)all->window, u.near = all->dense[DENSE_WINDOW];
-  } else {
-    TRY(window_fwd(all, call));
-  }
-  // Listing the unions takes a launch, which pays only where tiles can skip many keys.
-  if (u.quorum > 1 || 10 * keys > TUNE("UF", 15) * p->indices.shape[3] * p->block ||
-      keys > MAX_HOPPER_STEPS * u.step_keys)
-    TRY(find_unions(&u, call));
-  return u.stragglers ? run_chunks(&u, hopper, call) : run_unions(&u, hopper, call);
+  if (needs_lists(&u)) TRY(find_unions(&u, call));
+  if (u.stragglers) return run_chunks(&u, hopper, call);
+  TRY(run_unions(&u, hopper, call));
+  return u.most_work > 0 && p->k.shape[1] > u.short_keys ? run_two_passes(p, u.steps, call) : OK;
 }

@@ -61,8 +61,8 @@ static Status run_dkdv(const Plan *plan, const Call *call) {
 
 static Status run_dq(const Plan *plan, const Call *call) {
   if (has_feature(call, FEATURE_TMA) && suits_tma(&plan->p.k))
-    return ON_SM90(select_dq<true>(plan, call));
-  return select_dq<false>(plan, call);
+    return ON_SM90(select_pv<true>(plan, call, false));
+  return select_pv<false>(plan, call, false);
 }
 
 static Status run_chunks(Plan *plan, const Call *call) {

@@ -11,13 +11,14 @@ constexpr int WARPS = 8, COUNTERS = 1024;
 
 // Appends the steps of the spans from `first` to `end` that have a quorum. Gives the list's length.
 DEVICE int append_steps(const Unions &u, const int *votes, int first, int end, int span_steps,
-                        int visible, uint32_t *list, int steps) {
+                        int visible, uint32_t *list, int steps, int *work) {
   for (int span = first + lane_index(); span - lane_index() < end; span += 32) {
     uint32_t wanting = 0;
     for (int w = 0; w < u.warpgroups && span < end; w++)
       wanting |= (votes[(span - first) * u.warpgroups + w] >= u.quorum) << w;
     if (!__any_sync(ALL_LANES, wanting)) continue;
     const int count = wanting ? min(span_steps, visible - span * span_steps) : 0;
+    *work += count * __popc(wanting);
     const int through = warp_inclusive_sum(count);
     for (int i = 0; i < count; i++)
       list[steps + through - count + i] = (span * span_steps + i) << WARPGROUP_BITS | wanting;
@@ -41,7 +42,7 @@ static __global__ void __launch_bounds__(32 * WARPS)
   const int span_steps = max((int)u.p.block >> u.step_keys_log2, 1);
   const int span_keys_log2 = u.step_keys_log2 + __ffs(span_steps) - 1;
   const int visible = visible_kv_tiles(u, tile), spans = (visible + span_steps - 1) / span_steps;
-  int steps = 0;
+  int steps = 0, work = 0;
   for (int first = 0, end; first < spans; first = end) {
     end = min(first + COUNTERS / u.warpgroups, spans);
     const auto for_votes = [&](auto visit) {
@@ -56,7 +57,7 @@ static __global__ void __launch_bounds__(32 * WARPS)
     for (int i = lane_index(); i < (end - first) * u.warpgroups; i += 32) votes[i] = 0;
     for_votes([](int, int, int *count) { atomicAdd(count, 1); });
     steps = append_steps(u, votes, first, end, span_steps, visible, u.lists + index * u.token_steps,
-                         steps);
+                         steps, &work);
     if (!u.stragglers) {
       __syncwarp();
       continue;
@@ -66,7 +67,9 @@ static __global__ void __launch_bounds__(32 * WARPS)
         atomicOr(&u.stragglers[(index + token) * words + slot / 32], 1U << slot % 32);
     });
   }
-  if (lane_index() == 0) u.steps[index] = steps;
+  work = __shfl_sync(ALL_LANES, warp_inclusive_sum(work), 31);
+  if (u.most_work > 0 && tile.keys > u.short_keys && work > u.most_work) steps = LEFT_OUT;
+  for (int token = lane_index(); token < tile.tokens; token += 32) u.steps[index + token] = steps;
 }
 
 Status find_unions(Unions *u, const Call *call) {

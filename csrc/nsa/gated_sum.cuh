@@ -26,15 +26,15 @@ DEVICE void write_lse(const SelectParams &p, HeadRow row, float row_max, float r
     ((float *)p.lse.data)[offset_of(p.lse, row) + sharer] = sharer ? row_sum : row_max;
 }
 
-// For a quad's row (see epilogue.cuh).
+// For a quad's row, from `column` on (see epilogue.cuh).
 template <typename T, int COUNT>
-DEVICE void write_output(const SelectParams &p, HeadRow row, bool vectors, float row_max,
-                         float row_sum, uint4 *o) {
-  write_lse(p, row, row_max, row_sum, threadIdx.x % 4);
+DEVICE void write_output(const SelectParams &p, HeadRow row, int column, bool vectors,
+                         float row_max, float row_sum, uint4 *o) {
+  if (column == 0) write_lse(p, row, row_max, row_sum, threadIdx.x % 4);
   const Branch *branches = p.branches;
   const bool mixed = given(&branches[0].gate) || given(&branches[1].o) || given(&branches[2].o);
   if (given(&branches[0].o))
-    store_quad_row<COUNT>(branches[0].o, offset_of(branches[0].o, row), 0, vectors, o);
+    store_quad_row<COUNT>(branches[0].o, offset_of(branches[0].o, row), column, vectors, o);
   if (mixed && !is_padding(&p.cu_q, row.token, p.q.shape[1])) {
     uint4 others[BRANCHES - 1][COUNT] = {};
     float gates[BRANCHES];
@@ -42,7 +42,7 @@ DEVICE void write_output(const SelectParams &p, HeadRow row, bool vectors, float
     for (int b = 0; b < BRANCHES; b++) {
       gates[b] = b == 0 || given(&branches[b].o) ? gate_of(branches[b], row) : 0;
       if (b > 0 && given(&branches[b].o))
-        load_quad_row<COUNT>(branches[b].o, offset_of(branches[b].o, row), 0, vectors,
+        load_quad_row<COUNT>(branches[b].o, offset_of(branches[b].o, row), column, vectors,
                              others[b - 1]);
     }
 #pragma unroll
@@ -57,7 +57,7 @@ DEVICE void write_output(const SelectParams &p, HeadRow row, bool vectors, float
       o[i] = pack_vector<T>(sum);
     }
   }
-  store_quad_row<COUNT>(p.out, offset_of(p.out, row), 0, vectors, o);
+  store_quad_row<COUNT>(p.out, offset_of(p.out, row), column, vectors, o);
 }
 
 // For a quad's row in fp32. `sums` starts at this lane's first element of it in a fragment.

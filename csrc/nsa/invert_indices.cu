@@ -24,6 +24,8 @@ DEVICE int2 kv_tile_of(const Plan &plan, QuerySlab slab, int selection) {
   const int token = divide(selection, plan.by_token_selections),
             index = selection - token * plan.token_selections;
   const int row = slab.first_token + token;
+  if (plan.union_steps && plan.union_steps[token_index(&plan.p, slab.batch, slab.head, row)] >= 0)
+    return make_int2(-1, UNION_ROW);
   if (plan.stragglers) {
     const int64_t words = token_index(&plan.p, slab.batch, slab.head, row) * slot_words(&plan.p);
     if (!(plan.stragglers[words + index / 32] >> index % 32 & 1)) return make_int2(-1, -1);
@@ -117,12 +119,15 @@ static __global__ void __launch_bounds__(THREADS)
   int *chosen = plan.chosen + (int64_t)blockIdx.x * plan.slab_selections;
   int *first_keys = plan.first_keys + (int64_t)blockIdx.x * plan.slab_selections;
   int *own_counters = counters + warp % plan.lists;
+  bool sparse = false;
   for (int selection = begin + lane; selection < end; selection += 32) {
     const int2 kv_tile = kv_tile_of(plan, slab, selection);
     chosen[selection] = kv_tile.x, first_keys[selection] = kv_tile.y;
+    sparse |= kv_tile.y != UNION_ROW;
     if (kv_tile.x >= 0) atomicAdd(own_counters + (int64_t)kv_tile.x * plan.lists, 1);
   }
-  __syncthreads();
+  if (!__syncthreads_or(sparse)) return;
+  if (threadIdx.x == 0) plan.queues[blockIdx.x / plan.chunk_slabs].has_sparse_rows = 1;
   lay_out_lists(plan, counters);
   __syncthreads();
 

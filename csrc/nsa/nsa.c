@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "attention/attention.h"
 #include "core/check.h"
 #include "nsa/decode.h"
 #include "nsa/index_loss.h"
@@ -101,6 +100,16 @@ static Status check_selection(const SelectParams *p, const Call *call) {
   return check_same_sequences(&p->cu_q, &p->cu_k);
 }
 
+Status nsa_select_fwd(SelectParams *p, const Call *call) {
+  TRY(check_selection(p, call));
+  TRY(check_like_output(&p->out, p));
+  TRY(check_contiguous(&p->out));
+  TRY(check_contiguous(&p->branches[0].o));
+  TRY(check_contiguous(&p->lse));
+  if (element_count(&p->q) == 0) return OK;
+  return call->path == PATH_CPU ? select_fwd_cpu(p) : ON_CUDA(select_fwd_cuda(p, call));
+}
+
 static Status check_dense_branch(SelectBwdParams *all, int b, const Call *call) {
   const SelectParams *p = &all->selection;
   const DenseBranch *branch = &all->dense[b];
@@ -131,46 +140,6 @@ static Status check_dense_branch(SelectBwdParams *all, int b, const Call *call) 
           NSA_MAX_LENGTH, all->size, all->stride);
   TRY(check_offsets(call, &all->cu_cmp, k[0], branch->k.shape[1]));
   return check_same_sequences(&p->cu_q, &all->cu_cmp);
-}
-
-Status window_fwd(const SelectBwdParams *all, const Call *call) {
-  const SelectParams *p = &all->selection;
-  const DenseBranch *near = &all->dense[DENSE_WINDOW];
-  if (all->window == 0) return OK;
-  AttentionParams window = {.q = p->q,
-                            .k = near->k,
-                            .v = near->v,
-                            .cu_q = p->cu_q,
-                            .cu_k = p->cu_k,
-                            .left = all->window - 1,
-                            .scale = p->scale,
-                            .pool = 1,
-                            .o = p->branches[WINDOW].o,
-                            .lse = near->lse,
-                            .lse_correction = near->correction};
-  return attention_fwd(&window, call);
-}
-
-Status nsa_select_fwd(SelectBwdParams *all, const Call *call) {
-  const SelectParams *p = &all->selection;
-  DenseBranch *near = &all->dense[DENSE_WINDOW];
-  TRY(check_selection(p, call));
-  TRY(check_like_output(&p->out, p));
-  TRY(check_contiguous(&p->out));
-  TRY(check_contiguous(&p->branches[0].o));
-  TRY(check_contiguous(&p->branches[WINDOW].o));
-  TRY(check_contiguous(&p->lse));
-  if (all->window != 0 || given(&p->branches[WINDOW].o)) {
-    TRY(check_given(&p->branches[WINDOW].o));
-    TRY(check_dense_branch(all, DENSE_WINDOW, call));
-    TRY(check_writable(&near->lse));
-    TRY(check_writable(&near->correction));
-    if (!given(&near->k)) near->k = p->k, near->v = p->v;
-  }
-  if (element_count(&p->q) == 0) return OK;
-  if (call->path != PATH_CPU) return ON_CUDA(select_fwd_cuda(all, call));
-  TRY(window_fwd(all, call));
-  return select_fwd_cpu(p);
 }
 
 Status nsa_select_bwd(SelectBwdParams *all, const Call *call) {

@@ -87,7 +87,7 @@ typedef struct {
 } PoolParams;
 
 // nsa.c: the checks. Every element of each output is written.
-Status nsa_select_fwd(SelectBwdParams *all, const Call *call);
+Status nsa_select_fwd(SelectParams *p, const Call *call);
 Status nsa_select_bwd(SelectBwdParams *all, const Call *call);
 Status nsa_pool_offsets(OffsetParams *p, const Call *call);
 Status nsa_pool(PoolParams *p, const Call *call);
@@ -95,8 +95,7 @@ Status nsa_pool(PoolParams *p, const Call *call);
 // These get checked parameters.
 Status select_fwd_cpu(const SelectParams *p);
 Status select_bwd_cpu(const SelectParams *p, const Call *call);
-Status select_fwd_cuda(SelectBwdParams *all, const Call *call);
-Status window_fwd(const SelectBwdParams *all, const Call *call);  // by attention's kernels
+Status select_fwd_cuda(SelectParams *p, const Call *call);
 Status select_bwd_cuda(SelectBwdParams *all, const Call *call);
 Status pool_offsets_cpu(const OffsetParams *p);
 Status pool_offsets_cuda(const OffsetParams *p, const Call *call);

@@ -3,7 +3,7 @@
 //   P = gate * exp(scale * k q^T - row max) / row sum,   dS = P * (v dout^T - delta),
 //   dv += P dout,   dk += dS q
 //
-// dS, transposed, goes to scratch memory, and select_dq.cuh forms dq from it. A block of four warps
+// dS, transposed, goes to scratch memory, and select_pv.cuh forms dq from it. A block of four warps
 // takes work items from the queue, holds the KV tile's dk and dv in registers, and adds them to
 // fp32 sums at the end. The widest heads take two sweeps over an item, of half the columns each.
 //

@@ -30,23 +30,6 @@ struct PartialMemory {
   kv_tiles[2];  // the second exists only for blocks of 128
 };
 
-// As gather_rows, by TMA. Missing rows read zeros, from outside the tensor.
-template <typename Memory>
-DEVICE void gather_boxes(const Plan &plan, Memory &memory, int stage, QuerySlab slab,
-                         GatheredRow row) {
-  const uint32_t full = shared_address(&memory.pipeline.full[stage]);
-  const int warp = uniform_warp_index();
-  const int token = row.selection < 0 ? -1 : slab.first_token + row.token;
-  if (elect_one()) mbarrier_arrive_expect(full, 16 * Memory::K * 2);
-#pragma unroll 1
-  for (int first = 0; first < 16; first += plan.box_heads) {
-    const HeadRow at = {slab.batch, __shfl_sync(ALL_LANES, token, first),
-                        slab.head * plan.group + __shfl_sync(ALL_LANES, row.head, first)};
-    if (elect_one())
-      load_rows(from_row(as_tile(memory.q[stage]), 16 * warp + first), &plan.q_map, full, at);
-  }
-}
-
 // Waits for a tile's rows, and for every warp to finish the tile before. The fence that wgmma needs
 // after cp.async also waits for stores, so tiles that come by TMA do without it.
 template <bool HOPPER, typename Memory>
@@ -125,7 +108,7 @@ DEVICE void run_item(const Plan &plan, const WorkItem &item, unsigned &step) {
     if (!HOPPER || plan.box_heads == 0) {
       gather_rows(as_tile(memory.q[later % 2]), p.q, queries, row);
     } else if constexpr (HOPPER) {
-      gather_boxes(plan, memory, later % 2, slab, row);
+      gather_boxes(plan, as_tile(memory.q[later % 2]), &memory.pipeline.full[later % 2], slab, row);
     }
     if (lane_index() < 16) {
       memory.rows[later % 2][own_row<64>()] = {first_row * plan.partials.vectors + row.head,

@@ -88,8 +88,9 @@ static __global__ void __launch_bounds__(TILE_THREADS)
       const bool positive = scale > MIN_SCALE;
 #pragma unroll
       for (int i = 0; !positive && i < KEYS / 2; i++) s[i] = __fmul_rn(s[i], scale);
-      weigh_step<T, KEYS>(u, false, times, tokens, tile.position - start, positive ? scale : 1,
-                          &softmax, s, sums);
+      const bool has_cells = p.block < KEYS;
+      weigh_step<T, KEYS>(times, tokens, has_cells, row_choices(times, tokens, has_cells),
+                          tile.position - start, positive ? scale : 1, &softmax, s, sums);
       round_fragment(&weights, s);
     }
     await_tiles<false>();
@@ -110,7 +111,7 @@ static __global__ void __launch_bounds__(TILE_THREADS)
     } else {
       uint4 o[WIDTH / QUAD_COLUMNS];
       round_quad_row<T, COUNT_OF(o)>(sums + 2 * r, row_sum == 0 ? 0 : 1 / row_sum, o);
-      if (head >= 0) write_output<T, COUNT_OF(o)>(p, row, u.vectors, softmax.max[r], row_sum, o);
+      if (head >= 0) write_output<T, COUNT_OF(o)>(p, row, 0, u.vectors, softmax.max[r], row_sum, o);
     }
   }
 }

@@ -10,11 +10,11 @@
 
 namespace nsa {
 
-constexpr int KEYS = 64, MAX_WINDOW_STEPS = MAX_UNION_WINDOW / KEYS + 6;  // for up to 256 tokens
+constexpr int KEYS = 64;
 enum { K_OPERAND, V_OPERAND };
 
 struct UnionParams {
-  TensorMap q_map, maps[2][2];  // [whether for the window][operand]
+  TensorMap q_map, maps[2];
   Unions u;
 };
 
@@ -22,10 +22,10 @@ template <int K_, int V_>
 struct UnionMemory {
   static constexpr int K = K_, V = V_, WARPGROUPS = K == 192 ? 4 : 2;
   uint16_t q[WARPGROUPS][WARPGROUP_ROWS][K], k[2][KEYS][K], v[2][KEYS][V];
-  uint32_t list[MAX_WINDOW_STEPS + MAX_HOPPER_STEPS];  // the window's steps, then the union's
+  uint32_t list[MAX_HOPPER_STEPS + 2];  // two more are read ahead
   Choices<uint8_t, 8192> choices;
   UnionTile tile;
-  int window_steps, steps;  // of both
+  int steps;
   uint64_t q_full;
   Pipeline<2> pipelines[2];
   unsigned departures[2][2];
@@ -46,22 +46,24 @@ DEVICE void load_kv_tile(const UnionParams &params, const UnionTile &tile, const
 }
 
 template <int OPERAND, typename Memory>
-DEVICE void fill_stage(const UnionParams &params, Memory &memory, int step, uint32_t element) {
+DEVICE void fill_stage(const UnionParams &params, Memory &memory, const UnionTile &tile,
+                       unsigned step, uint32_t element) {
   const uint32_t full = shared_address(&memory.pipelines[OPERAND].full[step % 2]);
-  const TensorMap *map = &params.maps[step < memory.window_steps][OPERAND];
   if constexpr (OPERAND == K_OPERAND) {
-    load_kv_tile(params, memory.tile, map, as_tile(memory.k[step % 2]), full, element);
+    load_kv_tile(params, tile, &params.maps[OPERAND], as_tile(memory.k[step % 2]), full, element);
   } else {
-    load_kv_tile(params, memory.tile, map, as_tile(memory.v[step % 2]), full, element);
+    load_kv_tile(params, tile, &params.maps[OPERAND], as_tile(memory.v[step % 2]), full, element);
   }
 }
 
+// `later` is the element two steps on.
 template <int OPERAND, typename Memory>
-DEVICE void leave_stage(const UnionParams &params, Memory &memory, int step, int steps) {
+DEVICE void leave_stage(const UnionParams &params, Memory &memory, const UnionTile &tile,
+                        unsigned step, int steps, uint32_t later) {
   constexpr unsigned WARPS = 4 * Memory::WARPGROUPS;
-  if (step + 2 < steps && elect_one() &&
-      atomicAdd(&memory.departures[OPERAND][step % 2], 1) % WARPS == WARPS - 1)
-    fill_stage<OPERAND>(params, memory, step + 2, memory.list[step + 2]);
+  if ((int)step + 2 < steps && elect_one() &&
+      RARELY(atomicAdd(&memory.departures[OPERAND][step % 2], 1) % WARPS == WARPS - 1))
+    fill_stage<OPERAND>(params, memory, tile, step + 2, later);
   __syncwarp();
 }
 
@@ -81,8 +83,8 @@ DEVICE void start_loads(const UnionParams &params, Memory &memory, const UnionTi
   }
 #pragma unroll 1
   for (int step = 0; step < min(memory.steps, 2); step++) {
-    fill_stage<K_OPERAND>(params, memory, step, step ? second : first);
-    fill_stage<V_OPERAND>(params, memory, step, step ? second : first);
+    fill_stage<K_OPERAND>(params, memory, tile, step, step ? second : first);
+    fill_stage<V_OPERAND>(params, memory, tile, step, step ? second : first);
   }
 }
 
@@ -96,34 +98,42 @@ DEVICE Tile in_stage(Tile first, unsigned step) {
   return {first.address + step % 2 * Tile::BYTES};
 }
 
-// The steps from `step` to `end`: the window's, or those whose choices are in the table.
-template <typename T, typename Memory>
-DEVICE void run_steps(const UnionParams &params, Memory &memory, bool in_window, int step, int end,
-                      int steps, int warpgroup, const int *tokens, OnlineSoftmax *softmax,
+// The steps from `step` to `end`, whose choices are in the table. What they read from shared memory
+// they read during a product.
+template <typename T, bool CELLS, typename Memory>
+DEVICE void run_steps(const UnionParams &params, Memory &memory, int step, int end, int steps,
+                      int warpgroup, const int *tokens, OnlineSoftmax *softmax,
                       float (&sums)[Memory::V / 2]) {
   const Unions &u = params.u;
   const auto q = uniform(as_tile(memory.q[warpgroup]));
   const auto k = uniform(as_tile(memory.k[0]));
   const auto v = uniform(as_tile(memory.v[0]));
-  if (step < end) mbarrier_wait(shared_address(&memory.q_full), 0);
+  UnionTile tile = {uniform(memory.tile.batch), uniform(memory.tile.head)};
+  tile.first_key = uniform(memory.tile.first_key), tile.keys = uniform(memory.tile.keys);
+  tile.position = uniform(memory.tile.position);
+  const int per_step = Memory::WARPGROUPS * u.tokens * (CELLS ? KEYS / CELL_KEYS : 1);
+  uint32_t element = uniform(memory.list[step]), next = uniform(memory.list[step + 1]), later;
+  mbarrier_wait(shared_address(&memory.q_full), 0);
   for (const uint8_t *times = memory.choices.times; step < end;
-       step++, times += counts_per_step(u)) {
-    const uint32_t element = uniform(memory.list[step]);
+       step++, times += per_step, element = next, next = later) {
     consumer_wait(memory.pipelines[K_OPERAND], state_after<2>(step));
-    if (!(element >> warpgroup & 1)) {
-      leave_stage<K_OPERAND>(params, memory, step, steps);
+    if (RARELY(!(element >> warpgroup & 1))) {
+      later = uniform(memory.list[step + 2]);
+      leave_stage<K_OPERAND>(params, memory, tile, step, steps, later);
       consumer_wait(memory.pipelines[V_OPERAND], state_after<2>(step));
-      leave_stage<V_OPERAND>(params, memory, step, steps);
+      leave_stage<V_OPERAND>(params, memory, tile, step, steps, later);
       continue;
     }
     float s[KEYS / 2];
     wgmma_fence();
     start_gemm_nt<T>(s, q, in_stage(k, step));
     wgmma_commit();
-    const int reach = memory.tile.position - step_start(memory.tile, element, KEYS);
+    later = uniform(memory.list[step + 2]);
+    const RowChoices rows = row_choices(times, tokens, CELLS);
+    const int reach = tile.position - step_start(tile, element, KEYS);
     await_products<true>(s);
-    leave_stage<K_OPERAND>(params, memory, step, steps);
-    weigh_step<T, KEYS>(u, in_window, times, tokens, reach, (float)u.p.scale, softmax, s, sums);
+    leave_stage<K_OPERAND>(params, memory, tile, step, steps, later);
+    weigh_step<T, KEYS>(times, tokens, CELLS, rows, reach, (float)u.p.scale, softmax, s, sums);
     Operand<T, KEYS> weights;
     round_fragment(&weights, s);
 
@@ -133,29 +143,7 @@ DEVICE void run_steps(const UnionParams &params, Memory &memory, bool in_window,
     start_gemm_nn(sums, weights, in_stage(v, step));
     wgmma_commit();
     await_products<true>(sums);
-    leave_stage<V_OPERAND>(params, memory, step, steps);
-  }
-}
-
-// The results that attention's own kernels would give.
-template <typename T, typename Memory>
-DEVICE void write_window(const Unions &u, const Memory &memory, int warpgroup, const int *tokens,
-                         const OnlineSoftmax &softmax, const float *sums) {
-  const UnionTile &tile = memory.tile;
-  const Tensor &o = u.p.branches[WINDOW].o;
-#pragma unroll
-  for (int r = 0; r < 2; r++) {
-    const SoftmaxResult result = finish_softmax(softmax, r);
-    uint4 vectors[Memory::V / QUAD_COLUMNS];
-    round_quad_row<T, COUNT_OF(vectors)>(sums + 2 * r, result.inverse_sum, vectors);
-    const int head = lane_head(u, tile, warpgroup, 0, r, tokens[r]);
-    if (head < 0) continue;
-    const HeadRow row = {tile.batch, tile.first_token + tokens[r], tile.head * u.group + head};
-    store_quad_row<COUNT_OF(vectors)>(o, offset_of(o, row), 0, u.vectors, vectors);
-    if (lane_index() % 4 != 0) continue;
-    ((float *)u.near.lse.data)[offset_of(u.near.lse, row)] = result.lse;
-    ((T *)u.near.correction.data)[offset_of(u.near.correction, row)] =
-        from_float<T>(fast_exp2(result.residual * -LOG2_E));
+    leave_stage<V_OPERAND>(params, memory, tile, step, steps, later);
   }
 }
 
@@ -179,25 +167,23 @@ DEVICE bool open_tile(const UnionParams &params, Memory &memory) {
   const UnionTile tile = chunk_tile(u, blockIdx.x);
   if (__all_sync(ALL_LANES, tile.tokens <= 0)) return false;
   const List list = list_of(u, tile);
-  const int first = max(tile.position - u.window + 1, 0) / KEYS;
-  const int window_steps = u.window ? visible_kv_tiles(u, tile) - first : 0;
-  const int steps = window_steps + min(list.steps, MAX_HOPPER_STEPS);
-  const auto element = [&](int step) {
-    return step < window_steps ? list_element({}, first + step)
-                               : list_element(list, step - window_steps);
-  };
+  if (__all_sync(ALL_LANES, list.steps == LEFT_OUT)) return false;
+  const int steps = min(list.steps, MAX_HOPPER_STEPS);
   if (uniform_warp_index() == 0 && elect_one()) {
-    memory.tile = tile, memory.window_steps = window_steps, memory.steps = steps;
-    if (steps > 0) start_loads(params, memory, tile, element(0), element(min(steps - 1, 1)));
+    memory.tile = tile, memory.steps = steps;
+    if (steps > 0)
+      start_loads(params, memory, tile, list_element(list, 0),
+                  list_element(list, min(steps - 1, 1)));
   }
 #pragma unroll 1
-  for (int step = threadIdx.x; step < steps; step += blockDim.x) memory.list[step] = element(step);
+  for (int step = threadIdx.x; step < steps; step += blockDim.x)
+    memory.list[step] = list_element(list, step);
   clear_spare_rows(u, memory);
   __syncthreads();
   return true;
 }
 
-template <typename T, typename Memory>
+template <typename T, bool CELLS, typename Memory>
 static __global__ void __launch_bounds__(Memory::WARPGROUPS *TILE_THREADS, Memory::K > 128 ? 1 : 2)
     select_union_kernel(const __grid_constant__ UnionParams params) {
   constexpr int VECTORS = Memory::V / QUAD_COLUMNS;
@@ -207,19 +193,13 @@ static __global__ void __launch_bounds__(Memory::WARPGROUPS *TILE_THREADS, Memor
   const int warpgroup = uniform_warp_index() / 4;
   int tokens[2];
   find_lane_tokens(u, warpgroup, tokens);
-  const int window_steps = uniform(memory.window_steps), steps = uniform(memory.steps);
+  const int steps = uniform(memory.steps);
   float sums[Memory::V / 2] = {};
   OnlineSoftmax softmax = begin_softmax();
-  bool in_window = u.window > 0;
-  for (int step = 0, end; in_window || step < steps; step = end, in_window = false) {
-    const List list = {u.steps ? memory.list + window_steps : nullptr, steps - window_steps};
-    end = window_steps;
-    if (!in_window)
-      end += uniform(count_choices(u, memory.tile, list, step - window_steps, memory.choices));
-    run_steps<T>(params, memory, in_window, step, end, steps, warpgroup, tokens, &softmax, sums);
-    if (!in_window) continue;
-    write_window<T>(u, memory, warpgroup, tokens, softmax, sums);
-    clear_fragment(sums), softmax = begin_softmax();
+  for (int step = 0, end; step < steps; step = end) {
+    const List list = {u.steps ? memory.list : nullptr, steps};
+    end = uniform(count_choices(u, memory.tile, list, step, memory.choices));
+    run_steps<T, CELLS>(params, memory, step, end, steps, warpgroup, tokens, &softmax, sums);
   }
 
   const UnionTile &tile = memory.tile;
@@ -234,7 +214,7 @@ static __global__ void __launch_bounds__(Memory::WARPGROUPS *TILE_THREADS, Memor
   for (int r = 0; r < 2; r++) {
     if (heads[r] < 0) continue;
     const HeadRow row = {tile.batch, tile.first_token + tokens[r], tile.head * u.group + heads[r]};
-    write_output<T, VECTORS>(u.p, row, u.vectors, softmax.max[r], softmax.sum[r], o[r]);
+    write_output<T, VECTORS>(u.p, row, 0, u.vectors, softmax.max[r], softmax.sum[r], o[r]);
   }
 }
 
@@ -242,7 +222,9 @@ template <typename Memory>
 static Status launch_union(const UnionParams &params, const Call *call) {
   const Unions &u = params.u;
   const Grid grid = {u.end_tile - u.first_tile, Memory::WARPGROUPS * TILE_THREADS, sizeof(Memory)};
-  return WITH_HALF_TYPE(u.p.q.dtype, launch<select_union_kernel<T, Memory>>(call, grid, params));
+  return WITH_HALF_TYPE(
+      u.p.q.dtype, WITH_BOOL(CELLS, u.p.block < KEYS,
+                             launch<select_union_kernel<T, CELLS, Memory>>(call, grid, params)));
 }
 
 Status shape_union_sm90(Unions *u) {
@@ -256,9 +238,8 @@ Status select_union_sm90(const Unions *u, const Call *call) {
   const int q_box[4] = {1, u->tokens, u->group, PANEL}, key_box[4] = {1, KEYS, 1, PANEL};
   const auto map_keys = given(&p.cu_k) ? make_packed_tensor_map : make_tensor_map;
   TRY(make_tensor_map(&params.q_map, &p.q, q_box, PANEL_ROW_BYTES));
-  const Tensor *operands[] = {&p.k, &p.v, &u->near.k, &u->near.v};
-  for (int i = 0; i < (u->window ? 4 : 2); i++)
-    TRY(map_keys(&params.maps[i / 2][i % 2], operands[i], key_box, PANEL_ROW_BYTES));
+  TRY(map_keys(&params.maps[K_OPERAND], &p.k, key_box, PANEL_ROW_BYTES));
+  TRY(map_keys(&params.maps[V_OPERAND], &p.v, key_box, PANEL_ROW_BYTES));
   return WITH_HEAD_SIZES(p, launch_union<UnionMemory<K, V>>(params, call));
 }
 

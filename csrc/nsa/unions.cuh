@@ -11,6 +11,9 @@
 //   select_union_*.cu    takes each tile through its steps, and merges its tokens' partials.
 //
 // The last two take turns, one chunk (workspace.cuh) at a time.
+//
+// Where a group's partial is so large that the two passes of workspace.cuh move less, there are no
+// stragglers. A tile then takes all its tokens' blocks, or if those are too many is *left out*.
 #pragma once
 
 #include "cuda/online_softmax.cuh"
@@ -22,6 +25,7 @@ namespace nsa {
 constexpr int WARPGROUP_ROWS = 64, CELL_KEYS = 16;
 // An element of a list is a KV tile's number, followed by a bit for each warpgroup that wants it.
 constexpr int WARPGROUP_BITS = 4;
+constexpr int LEFT_OUT = -1;         // as a list's length
 constexpr float MIN_SCALE = 1e-30F;  // below it, scores are scaled before their row max is found
 
 struct Unions {
@@ -33,16 +37,16 @@ struct Unions {
   int token_steps;  // the most that one token adds to a union
   // Without these, every tile visits all the keys that it sees. A tile's list starts at that of its
   // first token.
-  int *steps;       // [B, H, TQ]: at a tile's first token, the length of its list
+  int *steps;       // [B, H, TQ]: the length of the list of the token's tile
   uint32_t *lists;  // [B, H, TQ, token_steps], in rising order
   bool vectors;
 
   int quorum;            // how often a warpgroup's tokens must choose a block for it to take steps
   uint32_t *stragglers;  // [B, H, TQ, slot_words]: a bit for each slot; NULL if the quorum is 1
   Partials partials;
-  // On Hopper a tile may first take the steps of the window's branch, and write its results.
-  int window;
-  DenseBranch near;
+  // A tile of a sequence with over `short_keys` keys is left out if its warpgroups have more than
+  // `most_work` steps between them.
+  int short_keys, most_work;
   // The chunk in hand: its tiles, and its tokens' places in [B, H, padded_tokens].
   int64_t first_tile, end_tile, first_place;
   int padded_tokens, places;
@@ -152,8 +156,8 @@ DEVICE List list_of(const Unions &u, const UnionTile &tile) {
   const int visible = visible_kv_tiles(u, tile);
   if (!u.steps) return {nullptr, visible};
   const int64_t index = token_index(&u.p, tile.batch, tile.head, tile.first_token);
-  return {u.lists + index * u.token_steps,
-          (int)clamp64(min(u.steps[index], visible), 0, (int64_t)tile.tokens * u.token_steps)};
+  return {u.lists + index * u.token_steps, (int)clamp64(min(u.steps[index], visible), LEFT_OUT,
+                                                        (int64_t)tile.tokens * u.token_steps)};
 }
 
 DEVICE uint32_t list_element(const List &list, int step) {
@@ -225,47 +229,44 @@ DEVICE int lane_head(const Unions &u, const UnionTile &tile, int warpgroup, int 
   return used && place_in_chunk(u, tile, token) >= 0 ? part * u.heads + head : -1;
 }
 
-// Turns a step's scores into weights, and rescales `sums`. `times` is the step's part of the table,
-// which a step of the window lacks, and `reach` the last key of the step that the tile's first
-// token sees. `scale` is positive.
+// What the lane's two rows chose of a step without cells.
+struct RowChoices {
+  float bias[2];  // -inf for a row that did not choose it
+  bool repeated;
+};
+
+// `times` is the step's part of the table.
+template <typename Count>
+DEVICE RowChoices row_choices(const Count *times, const int *tokens, bool has_cells) {
+  if (has_cells) return {};
+  const Count upper = times[tokens[0]], lower = times[tokens[1]];
+  return {{upper ? 0 : -INFINITY, lower ? 0 : -INFINITY}, (upper | lower) > 1};
+}
+
+// Turns a step's scores into weights, and rescales `sums`. `reach` is the last key of the step that
+// the tile's first token sees. `scale` is positive.
 template <typename T, int KEYS, typename Count, int COUNT>
-DEVICE void weigh_step(const Unions &u, bool in_window, const Count *times, const int *tokens,
+DEVICE void weigh_step(const Count *times, const int *tokens, bool has_cells, RowChoices rows,
                        int reach, float scale, OnlineSoftmax *softmax, float (&s)[KEYS / 2],
                        float (&sums)[COUNT]) {
-  constexpr int CELLS = KEYS / CELL_KEYS;
-  const bool has_cells = !in_window && u.p.block < KEYS;
+  const auto count_of = [&](int i) {
+    const int token = tokens[fragment_half(i)];
+    return times[has_cells ? token * (KEYS / CELL_KEYS) + i / 8 : token];
+  };
   const int last_keys[2] = {reach + tokens[0], reach + tokens[1]};
-  const int window = in_window ? u.window : NSA_MAX_LENGTH * 2;
-  if (reach < KEYS - 1 || reach + u.warpgroups * u.tokens > window) {
-#pragma unroll
-    for (int i = 0; i < KEYS / 2; i++) {
-      const unsigned back = last_keys[fragment_half(i)] - fragment_column(i);
-      if (back >= (unsigned)window) s[i] = -INFINITY;
-    }
-  }
-  float bias[2] = {};
+  if (RARELY(reach < KEYS - 1)) hide_later_keys(s, last_keys);
   Count most = 0;
-  if (RARELY(has_cells)) {
 #pragma unroll
-    for (int i = 0; i < KEYS / 2; i++) {
-      const Count count = times[tokens[fragment_half(i)] * CELLS + i / 8];
-      if (count == 0) s[i] = -INFINITY;
-      most |= count;
-    }
-  } else if (!in_window) {
-#pragma unroll
-    for (int r = 0; r < 2; r++) {
-      most |= times[tokens[r]];
-      if (times[tokens[r]] == 0) bias[r] = -INFINITY;
-    }
+  for (int i = 0; has_cells && i < KEYS / 2; i++) {
+    if (count_of(i) == 0) s[i] = -INFINITY;
+    most |= count_of(i);
   }
-  update_row_max<is_f32<T>, !is_f32<T>>(softmax, s, scale, bias);
+  update_row_max<is_f32<T>, !is_f32<T>>(softmax, s, scale, rows.bias);
   exponentiate(softmax, s);
-  if (RARELY(most > 1)) {
+  if (RARELY(rows.repeated || most > 1)) {
 #pragma unroll
     for (int i = 0; i < KEYS / 2; i++) {
-      const int token = tokens[fragment_half(i)];
-      const float more = s[i] * ((float)times[has_cells ? token * CELLS + i / 8 : token] - 1);
+      const float more = s[i] * ((float)count_of(i) - 1);
       s[i] += more, softmax->sum[fragment_half(i)] += more;
     }
   }
@@ -339,7 +340,7 @@ static inline void shape_tiles(Unions *u, int warpgroups, int step_keys) {
 Status find_unions(Unions *u, const Call *call);
 
 // Of select_union_sm90.cu.
-constexpr int MAX_HOPPER_STEPS = 1024, MAX_HOPPER_SLOTS = 255, MAX_UNION_WINDOW = 1024;
+constexpr int MAX_HOPPER_STEPS = 1024, MAX_HOPPER_SLOTS = 255;
 Status shape_union_sm90(Unions *u);
 Status select_union_sm90(const Unions *u, const Call *call);
 Status shape_union_sm80(Unions *u);

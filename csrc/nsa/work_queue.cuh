@@ -99,6 +99,22 @@ DEVICE void gather_rows(SharedTile<ROWS, WIDTH> tile, const Tensor &t, const uin
   }
 }
 
+// As gather_rows, by TMA. Missing rows read zeros, from outside the tensor.
+template <typename Tile>
+DEVICE void gather_boxes(const Plan &plan, Tile tile, uint64_t *barrier, QuerySlab slab,
+                         GatheredRow row) {
+  const uint32_t full = shared_address(barrier);
+  const int warp = uniform_warp_index();
+  const int token = row.selection < 0 ? -1 : slab.first_token + row.token;
+  if (elect_one()) mbarrier_arrive_expect(full, 16 * Tile::WIDTH * 2);
+#pragma unroll 1
+  for (int first = 0; first < 16; first += plan.box_heads) {
+    const HeadRow at = {slab.batch, __shfl_sync(ALL_LANES, token, first),
+                        slab.head * plan.group + __shfl_sync(ALL_LANES, row.head, first)};
+    if (elect_one()) load_rows(from_row(tile, 16 * warp + first), &plan.q_map, full, at);
+  }
+}
+
 // Where a row's first 16 weights lie, in units of 32 bytes. The next 16 lie `group` units on.
 DEVICE uint32_t weight_place(const Plan &plan, uint32_t selection, int head) {
   return selection * plan.group * (plan.tile_keys >> 4) + head;

@@ -24,8 +24,8 @@ static int64_t best_slab(const Plan *plan) {
   const int64_t head_bytes = dtype_size(p->q.dtype) * (p->q.shape[3] + p->dout.shape[3]) +
                              (plan->dq_parts ? 4 * p->q.shape[3] : 0);
   // The second term keeps a slab's counters from outnumbering its selections.
-  const int64_t cached =
-      max64(TUNE("SL", 12) * (SLAB_BYTES / 12) / (head_bytes * plan->group), plan->kv_tiles / plan->token_selections);
+  const int64_t cached = max64(TUNE("SL", 12) * (SLAB_BYTES / 12) / (head_bytes * plan->group),
+                               plan->kv_tiles / plan->token_selections);
   if (plan->stragglers) {  // each slab is sorted by one block of threads, so there should be many
     const int64_t share = head_row_count(p) / plan->group / MIN_FORWARD_SLABS;
     const int64_t filled =
@@ -64,7 +64,9 @@ static void size_slabs(Plan *plan, const Call *call) {
   const int64_t chunk_rows = (int64_t)plan->chunk_slabs * plan->slab_selections * plan->group;
   const int64_t share = chunk_rows / call->multiprocessors / ITEMS_PER_MULTIPROCESSOR;
   const int64_t item_rows =
-      clamp64(share, MIN_ITEM_ROWS, plan->sums_keys ? TUNE("NB_I", MAX_ITEM_ROWS) : TUNE("IR", MAX_ITEM_ROWS));
+      clamp64(share, MIN_ITEM_ROWS,
+              plan->sums_keys ? TUNE("NB_I", MAX_ITEM_ROWS)
+                              : TUNE("IR", plan->stragglers ? MAX_ITEM_ROWS / 4 : MAX_ITEM_ROWS));
   plan->item_entries = p->deterministic && !plan->sums_keys ? plan->slab_selections
                                                             : (int)ceil_div(item_rows, plan->group);
   plan->chunk_items = plan->chunk_slabs * (min64(plan->kv_tiles, plan->slab_selections) +

@@ -2,14 +2,17 @@
 //
 // Keys are cut into *KV tiles* of min(block, 64). A *selection* is one token and KV head with one
 // chosen KV tile, so a slot of 128 keys makes two. Neighbouring tokens choose different tiles, and
-// no single order of work shares both queries and keys. The backward therefore makes two passes:
+// no single order of work shares both queries and keys. The backward therefore makes two passes,
+// and so does the forward for the tiles that unions.cuh leaves out:
 //
-//   by KV tile (select_dkdv.cuh): one tile meets the gathered queries that chose it, and each
-//     selection's weights, dS, go to scratch memory;
-//   by token (select_dq.cuh): neighbouring tokens multiply their weights by the keys, and share one
+//   by KV tile (select_qk.cuh, select_dkdv.cuh): one tile meets the gathered queries that chose it,
+//   and each
+//     selection's weights (P or dS) go to scratch memory;
+//   by token (select_pv.cuh): neighbouring tokens multiply their weights by the values or keys, and
+//   share one
 //     load of each tile that any of them chose.
 //
-// In the forward (unions.cuh) the selections are the stragglers, and a KV tile is a whole block.
+// Where the selections are the forward's stragglers instead, a KV tile is a whole block.
 //
 // A *query slab* is as many tokens of one KV head as have queries that fit in L2, or more in the
 // backward of long sequences. invert_indices.cu sorts each slab's selections by KV tile, and cuts
@@ -26,6 +29,7 @@
 namespace nsa {
 
 constexpr int MAX_TILE_KEYS = 64;
+constexpr int UNION_ROW = -2;  // in first_keys: a tile of unions.cuh serves this token
 
 // Some of one slab's selections with one KV tile.
 struct __align__(16) WorkItem {
@@ -38,7 +42,8 @@ struct __align__(16) WorkItem {
 
 struct Queue {
   int items, taken;
-  uint32_t progress;  // how far through their items the streams are on average, modulo 1 = 2^32
+  int has_sparse_rows;  // whether any token of the chunk is not a UNION_ROW
+  uint32_t progress;    // how far through their items the streams are on average, modulo 1 = 2^32
 };
 
 // What backward needs to know about a query head. `scaled_max` is its row max times LOG2_E, less
@@ -62,6 +67,7 @@ struct Plan {
   int box_heads;
 
   SelectParams p;
+  const int *union_steps;  // in forward, Unions.steps if only the tiles left out make selections
   const uint32_t *stragglers;  // in forward, those of Unions: no other slot makes a selection
   int group, token_selections;
   int tile_keys, tile_keys_log2, kv_tiles;
@@ -72,7 +78,7 @@ struct Plan {
   int lists;            // per KV tile: 1, or one per warp when the order must repeat
 
   int *chosen;      // [slabs, slab_selections]: the KV tile's number, or -1
-  int *first_keys;  // [slabs, slab_selections]: its first row in k, or -1
+  int *first_keys;  // [slabs, slab_selections]: its first row in k, -1 or UNION_ROW
   int *entries;     // [slabs, slab_selections]: their numbers, sorted by KV tile
   int *counters;    // [slabs, kv_tiles, lists], or NULL if they fit in shared memory
   WorkItem *items;  // [chunks, chunk_items]
@@ -156,7 +162,8 @@ Status invert_indices(const Plan *plan, const Call *call);
 template <bool HOPPER>
 Status select_partials(const Plan *plan, const Call *call);
 template <bool TMA>
-Status select_dq(const Plan *plan, const Call *call);
+Status select_pv(const Plan *plan, const Call *call, bool forward);
+Status select_qk_sm90(const Plan *plan, const Call *call);
 
 Status bwd_preprocess(const Plan *plan, const Call *call);
 template <bool HOPPER>

@@ -8,6 +8,7 @@ import torch
 from tests.helpers import qkv
 from tests.nsa.helpers import any_indices, check_select, same_indices, with_gradients
 from thinops import nsa
+from thinops._extension import C
 from thinops.reference import nsa as reference
 
 BF16 = torch.bfloat16
@@ -15,9 +16,17 @@ BF16 = torch.bfloat16
 # Hopper's backward gathers by TMA if the group is a multiple of 8.
 KERNELS = pytest.mark.parametrize(
     ("rows", "group", "block_size"),
-    [(2, 8, 64), (9, 3, 32), (9, 16, 64), (33, 4, 64)],
-    ids=["decode", "stragglers", "stragglers-tma", "union"],
+    [(2, 8, 64), (9, 3, 32), (9, 16, 64), (10, 16, 64), (33, 4, 64)],
+    ids=["decode", "stragglers", "stragglers-tma", "two-pass", "union"],
 )
+
+
+@pytest.fixture(autouse=True)
+def _two_passes(request):
+    """Heads this narrow would not take them."""
+    C.force_specialist("two-pass-selection", "two-pass" in request.node.name)
+    yield
+    C.force_specialist("two-pass-selection", None)
 
 
 def small_integers(like):
@@ -33,11 +42,13 @@ def test_the_shapes_reach_their_kernels(path, device, launches, rows, group, blo
     with_gradients(function, q, k, v)
     names, hopper = launches(), path == "sm90"
     assert ("decode_kernel" in names) == (rows == 2)
-    assert (f"select_union_{path}" in names) == (rows > 2)
-    assert ("select_partials_kernel" in names) == (rows == 9)
+    two_passes = hopper and rows == 10
+    assert ("select_qk_kernel" in names) == two_passes
+    assert (f"select_union_{path}" in names) == (rows > 2 and not two_passes)
+    assert ("select_partials_kernel" in names) == (rows in (9, 10) and not two_passes)
     assert ("select_dkdv_sm90_kernel" in names) == (hopper and group % 8 == 0)
     assert f"select_{path}.cu" in names
-    assert ("select_dq_kernel" in names) == (not hopper or rows == 9 or group == 8)
+    assert ("select_pv_kernel" in names) == (not hopper or group >= 8)
 
 
 @KERNELS

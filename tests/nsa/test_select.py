@@ -18,11 +18,15 @@ from thinops.reference.attention import attention
 BF16 = torch.bfloat16
 
 
-@pytest.fixture
-def stragglers():
+@pytest.fixture(params=[False, True], ids=["partials", "two-pass"])
+def stragglers(request, path):
     """Makes every slot one. At these lengths few would be, and test_unions.py covers that."""
+    if request.param and path != "sm90":
+        pytest.skip("only Hopper's forward has two passes")
     C.force_specialist("union-selection", False)
+    C.force_specialist("two-pass-selection", request.param)
     yield
+    C.force_specialist("two-pass-selection", None)
     C.force_specialist("union-selection", None)
 
 

@@ -5,10 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from tests.accuracy import compare
 from tests.helpers import offsets, qkv
-from tests.nsa.helpers import any_indices, gates, noise, same_indices
-from thinops import nsa, parallel_nsa
+from tests.nsa.helpers import any_indices, same_indices
+from thinops import nsa
 from thinops._extension import C
 from thinops.reference import nsa as reference
 
@@ -39,13 +38,13 @@ def test_group_sizes(path, device, launches, group):
 
 
 @pytest.mark.parametrize("block_size", [16, 32, 64, 128])
-@pytest.mark.parametrize("tokens", [90, 600], ids=["all-keys", "listed"])
+@pytest.mark.parametrize("tokens", [90, 1300], ids=["all-keys", "listed"])
 def test_block_sizes_with_duplicates(device, dtype, launches, block_size, tokens):
     q, k, v = qkv(device, dtype, 40, tokens, heads=4, size=16)
     check_forward(
         q, k, v, any_indices(q, k, 3, block_size)[..., [0, 1, 2, 1]], block_size=block_size
     )
-    assert ("find_unions" in launches()) == (tokens > 6 * block_size)
+    assert ("find_unions" in launches()) == (tokens > 10 * block_size)
 
 
 @pytest.mark.parametrize("sizes", [(3, 1), (60, 100), (192, 128), (65, 129), (256, 256)], ids=str)
@@ -55,14 +54,20 @@ def test_head_sizes(device, dtype, sizes):
 
 
 @pytest.mark.parametrize(("group", "block_size"), [(16, 64), (7, 64), (20, 128), (16, 16)])
-def test_unions_beside_stragglers(device, launches, group, block_size):
+@pytest.mark.parametrize("v_size", [16, 72])
+def test_unions_beside_stragglers(path, device, launches, group, block_size, v_size):
     """A run of tokens that agree lies among tokens that choose at random."""
-    q, k, v = qkv(device, BF16, 60, 3000, heads=group, size=16)
+    q, k, v = qkv(device, BF16, 60, 3000, heads=group, size=16, v_size=v_size)
     indices = any_indices(q, k, 2, block_size)
     indices[:, 18:40] = indices[:, 17:18]
     check_forward(q, k, v, indices, block_size=block_size)
     names = launches()
-    assert "select_union_kernel" in names and "select_partials_kernel" in names
+    left_out = path == "sm90" and group == 16 and v_size > 64
+    assert "select_union_kernel" in names
+    assert ("select_qk_kernel" in names, "select_partials_kernel" in names) == (
+        left_out,
+        not left_out,
+    )
 
 
 def test_warpgroups_with_different_blocks(device):
@@ -72,14 +77,15 @@ def test_warpgroups_with_different_blocks(device):
     check_forward(q, k, v, indices)
 
 
-@pytest.mark.parametrize(("block_size", "slots"), [(64, 6), (16, 20)])
-def test_more_steps_than_the_table_holds(device, launches, block_size, slots):
+@pytest.mark.parametrize("block_size", [64, 16])
+def test_more_steps_than_the_table_holds(device, block_size):
+    """With groups of 1 it holds at most 64, and here every token chooses 70."""
     q, k, v = qkv(device, BF16, 130, 4500, heads=1, kv_heads=1, size=16)
-    check_forward(q, k, v, any_indices(q, k, slots, block_size), block_size=block_size)
-    assert "select_partials_kernel" not in launches()
+    indices = same_indices(q, k, list(range(0, 4480 // block_size, 64 // block_size)))
+    check_forward(q, k, v, indices, block_size=block_size)
 
 
-def test_more_blocks_than_the_bitmap_holds(device):
+def test_more_blocks_than_are_counted_at_once(device):
     q, k, v = qkv(device, BF16, 3, 64 * 4200, size=8)
     check_forward(q, k, v, same_indices(q, k, [4199, 5, 4095, 4096]))
 
@@ -99,29 +105,6 @@ def test_packed_documents_with_lists(device, dtype):
     assert torch.equal(nsa.select(q, k, v, indices, cu_seqlens=pair), expected)
 
 
-@pytest.mark.parametrize(
-    ("group", "rows", "tokens", "window"),
-    [(16, 20, 300, 1), (3, 90, 400, 130), (1, 140, 140, 64), (8, 30, 9, 5), (2, 70, 1200, 1024)],
-)
-@pytest.mark.parametrize("own_keys", [False, True])
-def test_the_window_is_part_of_the_tile(
-    path, device, launches, group, rows, tokens, window, own_keys
-):
-    q, k, v = qkv(device, BF16, rows, tokens, heads=group, size=16)
-    options = {"block_indices": any_indices(q, k, 2, 64), "window_size": window}
-
-    def through(function):
-        def call(q, k, v, g_slc, g_swa, *near):
-            return function(q, k, v, None, g_slc, g_swa, window_kv=near or None, **options)
-
-        return call
-
-    near = (torch.randn_like(k), torch.randn_like(v)) * own_keys
-    functions = through(parallel_nsa), through(reference.parallel_nsa)
-    compare(*functions, q, k, v, *gates(q)[1:], *near, noise=noise(BF16))
-    assert "attention/fwd_sm90" not in launches()
-
-
 def test_several_chunks(device):
     """So many slots leave the scratch memory room for few tokens, so tiles lie in two chunks."""
     q, k, v = qkv(device, BF16, 50, 200, heads=14, kv_heads=2, size=8, v_size=256)
@@ -131,15 +114,6 @@ def test_several_chunks(device):
     for cu_seqlens in (None, (offsets([21, 0, 26], device), offsets([120, 10, 70], device))):
         actual = nsa.select(q, k, v, indices, cu_seqlens=cu_seqlens)
         assert torch.equal(actual, nsa.select(q, k, v, indices[..., ::5000], cu_seqlens=cu_seqlens))
-
-
-@pytest.mark.parametrize("view", [slice(0, 32, 2), slice(1, 17)], ids=["strided", "unaligned"])
-def test_a_window_over_keys_that_tma_cannot_read(device, view):
-    q, k, v = qkv(device, BF16, 40, heads=4, size=32)
-    q, k, v = q[..., view], k[..., view], v[..., view]
-    options = {"block_indices": same_indices(q, k, [0]), "window_size": 9, "g_swa": gates(q)[0]}
-    expected = parallel_nsa(q, k.contiguous(), v.contiguous(), **options)
-    torch.testing.assert_close(parallel_nsa(q, k, v, **options), expected, rtol=0, atol=0.03)
 
 
 def test_no_sequences(device, deterministic):

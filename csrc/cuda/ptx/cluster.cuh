@@ -3,7 +3,6 @@
 
 #include "cuda/device.h"
 #include "cuda/grid.h"
-#include "cuda/tensor_map.h"
 #include "cuda/types.cuh"
 
 // Stores 16 bytes in another block and reports them to that block's mbarrier. Unlike a cluster
@@ -14,16 +13,6 @@ DEVICE void send_to_cluster(uint32_t remote_address, float4 v, uint32_t remote_b
       " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(remote_address),
       "r"(__float_as_uint(v.x)), "r"(__float_as_uint(v.y)), "r"(__float_as_uint(v.z)),
       "r"(__float_as_uint(v.w)), "r"(remote_barrier)
-      : "memory");
-}
-
-// As tma_load_multicast, for data that L2 should keep.
-DEVICE void tma_load_to_ranks(uint32_t to, const TensorMap *map, uint32_t barrier, int i, int j,
-                              int k, int l, uint16_t ranks) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to),
-      "l"(map), "r"(barrier), "r"(l), "r"(k), "r"(j), "r"(i), "h"(ranks)
       : "memory");
 }
 

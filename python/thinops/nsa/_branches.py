@@ -16,6 +16,7 @@ from thinops.nsa._mix import (
     Pair,
     compression_inputs,
     select_and_mix,
+    window_inputs,
 )
 from thinops.ops.attention import forward_only
 
@@ -50,13 +51,16 @@ def _run_each(x: Any, indices: Any, cu_shortened: Tensor | None, slots: int) -> 
     blocks = Blocks(
         x.cu_q, x.cu_k, x.cu_cmp, x.k.shape[1], x.block, (x.size, x.stride), cu_shortened
     )
-    compressed = NO_BRANCH
+    compressed = windowed = NO_BRANCH
     if x.g_cmp is not None:
         compressed = forward_only(compression_inputs(x.q, x.k_cmp, x.v_cmp, blocks, x.scale))
         if indices is None:
             indices = choose_blocks(x.q, x.k_cmp, compressed[1], blocks, x.scale, slots)
+    if x.window > 0:
+        near = (x.k, x.v) if x.k_swa is None else (x.k_swa, x.v_swa)
+        windowed = forward_only(window_inputs(x.q, *near, blocks, x.scale, x.window))
     return select_and_mix(
-        x.q, x.k, x.v, indices, x.counts, blocks, x.scale, compressed=compressed,
+        x.q, x.k, x.v, indices, x.counts, blocks, x.scale, compressed=compressed, windowed=windowed,
         gates=(x.g_cmp, x.g_slc, x.g_swa), window=x.window, pooled=(x.k_cmp, x.v_cmp),
         window_kv=(x.k_swa, x.v_swa),
     )  # fmt: skip

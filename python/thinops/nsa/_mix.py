@@ -15,7 +15,7 @@ from thinops._checks import check_tensor
 from thinops._dispatch import Gradients, Op, tensor_count
 from thinops._extension import C
 from thinops.nsa._compress import Blocks
-from thinops.ops.attention import Inputs, Outputs, add_gradients, new_lse
+from thinops.ops.attention import Inputs, Outputs, add_gradients
 
 Gates = tuple[Tensor | None, Tensor | None, Tensor | None]  # g_cmp, g_slc and g_swa
 Pair = tuple[Any, Any]
@@ -41,6 +41,9 @@ class _Inputs(NamedTuple):
     o_cmp: Tensor | None
     lse_cmp: Tensor | None
     correction_cmp: Tensor | None
+    o_swa: Tensor | None
+    lse_swa: Tensor | None
+    correction_swa: Tensor | None
     indices: Tensor
     counts: Tensor | None
     cu_q: Tensor | None
@@ -56,7 +59,7 @@ class _Inputs(NamedTuple):
 
 _TENSORS = tensor_count(_Inputs)
 # Those that selection's kernels read.
-_SELECTED = "q k v g_slc g_cmp g_swa k_swa v_swa o_cmp indices counts cu_q cu_k block scale window"
+_SELECTED = "q k v g_slc g_cmp g_swa o_cmp o_swa indices counts cu_q cu_k block scale"
 _Selection = namedtuple("_Selection", _SELECTED)  # type: ignore[misc]
 _selection_of = attrgetter(*_SELECTED.split())
 _READ_BY_BACKWARD = [name for name in _Inputs._fields if name != "cu_shortened"]
@@ -79,23 +82,17 @@ def window_inputs(
 
 
 def _new_outputs(x: _Inputs, keep_own: bool, with_lse: bool) -> tuple[Any, ...]:
-    """The sum, selection's own o, its row max and row sum, its lse, and the window's `Outputs`."""
+    """The sum, selection's own o, its row max and row sum, and its lse."""
     q = x.q
     shape = (*q.shape[:3], x.v.shape[3])
     own = q.new_empty(shape) if keep_own else None
     lse = q.new_empty(shape[:3], dtype=torch.float32) if with_lse else None
-    statistics = q.new_empty((*shape[:3], 2), dtype=torch.float32)
-    windowed = (q.new_empty(shape), *new_lse(q)) if x.window > 0 else NO_BRANCH
-    return q.new_empty(shape), own, statistics, lse, *windowed
+    return q.new_empty(shape), own, q.new_empty((*shape[:3], 2), dtype=torch.float32), lse
 
 
 def _run_forward(x: _Inputs, keep_own: bool, with_lse: bool) -> tuple[Any, ...]:
-    outputs = _new_outputs(x, keep_own, with_lse)
-    out, own, statistics, lse, o_swa, lse_swa, correction_swa = outputs
-    C.nsa_select_fwd(
-        _Selection._make(_selection_of(x)), out=out, o_slc=own, lse=statistics,
-        o_swa=o_swa, lse_swa=lse_swa, correction_swa=correction_swa,
-    )  # fmt: skip
+    out, own, statistics, lse = outputs = _new_outputs(x, keep_own, with_lse)
+    C.nsa_select_fwd(_Selection._make(_selection_of(x)), out=out, o_slc=own, lse=statistics)
     if with_lse:
         torch.log(statistics[..., 1], out=lse).add_(statistics[..., 0])
     return outputs
@@ -124,9 +121,6 @@ def _run_backward(
     wanted: Sequence[bool],
     own: Tensor,
     statistics: Tensor,
-    o_swa: Any,
-    lse_swa: Tensor | None,
-    correction_swa: Tensor | None,
     dout: Tensor,
     dlse: Tensor | None,
 ) -> Gradients:
@@ -134,11 +128,10 @@ def _run_backward(
     dq, dk, dv, dg_slc, dg_cmp, dg_swa, dk_cmp, dv_cmp, dk_swa, dv_swa = gradients
     near = (dk, dv) if x.k_swa is None else (dk_swa, dv_swa)
     do_cmp, delta_cmp = _new_dout_and_delta(x.o_cmp, (dq, dk_cmp, dv_cmp))
-    do_swa, delta_swa = _new_dout_and_delta(o_swa, (dq, *near))
+    do_swa, delta_swa = _new_dout_and_delta(x.o_swa, (dq, *near))
     took_branches = C.nsa_select_bwd(
         _BackwardInputs._make(_backward_inputs_of(x)), o_slc=own, lse=statistics, dout=dout,
         dlse=dlse, deterministic=torch.are_deterministic_algorithms_enabled(),
-        o_swa=o_swa, lse_swa=lse_swa, correction_swa=correction_swa,
         dq=dq, dk=dk, dv=dv, dg_slc=dg_slc, dg_cmp=dg_cmp, dg_swa=dg_swa,
         do_cmp=do_cmp, delta_cmp=delta_cmp, do_swa=do_swa, delta_swa=delta_swa,
         dk_cmp=dk_cmp, dv_cmp=dv_cmp, dk_swa=dk_swa, dv_swa=dv_swa,
@@ -157,22 +150,20 @@ def _run_backward(
     if delta_swa is not None:
         k_swa, v_swa = (x.k, x.v) if x.k_swa is None else (x.k_swa, x.v_swa)
         branch = window_inputs(x.q, k_swa, v_swa, blocks, x.scale, x.window)
-        outputs = (o_swa, lse_swa, correction_swa)
+        outputs = (x.o_swa, x.lse_swa, x.correction_swa)
         incoming = (dout, x.g_swa) if do_swa is None else (do_swa, None)
         add_gradients(branch, outputs, *incoming, delta_swa, (dq, *near))
     return gradients
 
 
 _forward = Op(
-    "nsa_select({group}, bool keep_own, bool with_lse) "
-    "-> (Tensor, Tensor?, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+    "nsa_select({group}, bool keep_own, bool with_lse) -> (Tensor, Tensor?, Tensor, Tensor?)",
     run=_run_forward,
     fake=_new_outputs,
     group=_Inputs,
 )
 _backward = Op(
-    "nsa_select_backward({group}, bool[] wanted, Tensor own, Tensor statistics, "
-    "Tensor? o_swa, Tensor? lse_swa, Tensor? correction_swa, Tensor dout, "
+    "nsa_select_backward({group}, bool[] wanted, Tensor own, Tensor statistics, Tensor dout, "
     f"Tensor? dlse) -> ({', '.join(['Tensor?'] * _DIFFERENTIABLE)})",
     run=_run_backward,
     fake=_new_gradients,
@@ -185,23 +176,22 @@ def _is_mixed(gates: tuple[Tensor | None, ...]) -> bool:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    out, own, statistics, _, *windowed = output
-    ctx.mark_non_differentiable(*(x for x in (own, statistics, *windowed) if x is not None))
-    own = own if _is_mixed(inputs[3:6]) else out
-    ctx.save_for_backward(*inputs[:_TENSORS], own, statistics, *windowed)
+    out, own, statistics, _ = output
+    ctx.mark_non_differentiable(*(x for x in (own, statistics) if x is not None))
+    ctx.save_for_backward(*inputs[:_TENSORS], own if _is_mixed(inputs[3:6]) else out, statistics)
     ctx.numbers = inputs[_TENSORS:-2]
 
 
 def _differentiate(ctx: Any, saved: tuple[Any, ...], *incoming: Tensor | None) -> Any:
-    own, statistics, *windowed = saved[_TENSORS:]
-    inputs = (*saved[:_TENSORS], *ctx.numbers)
+    *tensors, own, statistics = saved
+    inputs = (*tensors, *ctx.numbers)
     if own is None:  # the call was traced with inputs that needed no gradient
         own = _forward(*inputs, True, False)[1]
-    dout, _, _, dlse, *_ = incoming
+    dout, _, _, dlse = incoming
     if dout is None:
         dout = own.new_zeros(()).expand_as(own)
     wanted = ctx.needs_input_grad[:_DIFFERENTIABLE]
-    return tuple(_backward(*inputs, wanted, own, statistics, *windowed, dout, dlse))
+    return tuple(_backward(*inputs, wanted, own, statistics, dout, dlse))
 
 
 _forward.differentiate(_save, _differentiate)
@@ -219,11 +209,12 @@ def select_and_mix(
     gates: Gates = (None, None, None),
     pooled: Pair = ABSENT,
     compressed: Outputs = NO_BRANCH,
+    windowed: Outputs = NO_BRANCH,
     window: int = 0,
     window_kv: Pair = ABSENT,
     return_lse: bool = False,
 ) -> Any:
-    """`compressed` holds that branch's results of `forward_only`."""
+    """`compressed` and `windowed` are those branches' results of `forward_only`."""
     check_tensor("block_indices", indices)
     g_cmp, g_slc, g_swa = gates
     leaves = (q, k, v, g_slc, g_cmp, g_swa, *pooled, *window_kv)
@@ -232,8 +223,8 @@ def select_and_mix(
         and torch.is_grad_enabled()
         and any(x is not None and x.requires_grad for x in leaves)
     )
-    out, _, _, lse, *_ = _forward(
-        *leaves, *compressed, indices, counts, blocks.cu_q, blocks.cu_k,
+    out, _, _, lse = _forward(
+        *leaves, *compressed, *windowed, indices, counts, blocks.cu_q, blocks.cu_k,
         blocks.cu_cmp, blocks.cu_shortened, blocks.size, *blocks.entry, scale, window,
         keep_own, return_lse,
     )  # fmt: skip

@@ -67,17 +67,14 @@ def _new_like(x: Tensor, width: int) -> Tensor:
     return x.new_empty((batch, rows, heads, width))
 
 
-def new_lse(q: Tensor) -> tuple[Tensor, Tensor]:
-    """An lse and its correction."""
-    batch, rows, heads, _ = q.shape
-    strides = (heads * rows, 1, rows)  # kernels read one head's rows at a time
-    lse = q.new_empty_strided((batch, rows, heads), strides, dtype=torch.float32)
-    return lse, torch.empty_like(lse, dtype=q.dtype)
-
-
 def _new_outputs(x: Inputs, deterministic: bool, with_lse: bool) -> Outputs:
     o = _new_like(x.q, x.v.shape[3])
-    return (o, *new_lse(x.q)) if with_lse else (o, None, None)
+    if not with_lse:
+        return o, None, None
+    batch, rows, heads, _ = o.shape
+    strides = (heads * rows, 1, rows)  # kernels read one head's rows at a time
+    lse = o.new_empty_strided((batch, rows, heads), strides, dtype=torch.float32)
+    return o, lse, torch.empty_like(lse, dtype=o.dtype)
 
 
 def _run_forward(x: Inputs, deterministic: bool, with_lse: bool) -> Outputs:

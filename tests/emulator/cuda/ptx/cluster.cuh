@@ -4,7 +4,6 @@
 #include <memory>
 
 #include "cuda/device.h"
-#include "cuda/ptx/tma.cuh"
 #include "cuda/types.cuh"
 #include "deferred.h"
 
@@ -13,8 +12,6 @@ DEVICE void send_to_cluster(uint32_t remote_address, float4 v, uint32_t remote_b
   emulator::bulk_load(remote_address, message.get(), sizeof v, remote_barrier);
   emulator::defer_to_device([message] {});  // keeps it alive until it is delivered
 }
-
-constexpr auto tma_load_to_ranks = tma_load_multicast;
 
 template <auto kernel>
 static Status resident_clusters(const Call *call, Grid grid, int *count) {

@@ -1,25 +1,24 @@
-// Backward, second pass: dq = scale * the sum over a token's selections of dS k.
+// The second pass: o = the sum over a token's selections of P v, or dq = scale * the sum of dS k.
 //
 // A block of threads takes *token tiles* in turn: 15 warps' rows, and up to 128 columns. A warp's
 // 16 rows are heads of one token, or of two in an unpacked batch with groups of at most 8, and each
 // lane keeps one of their selections. A 16th warp streams the KV tiles that any warp chose, in
-// rising order, through select_dq_pipeline.cuh. More selections than lanes take further rounds. dS
-// goes straight from global memory to registers, one selection ahead.
+// rising order, through select_pv_pipeline.cuh. More selections than lanes take further rounds. P
+// or dS goes straight from global memory to registers, one selection ahead.
 #pragma once
 
-#include "core/specialists.h"
-#include "cuda/epilogue.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/online_softmax.cuh"
 #include "cuda/ptx/pair.cuh"
-#include "nsa/head_rows.cuh"
-#include "nsa/select_dq_pipeline.cuh"
+#include "nsa/gated_sum.cuh"
+#include "nsa/select_pv_pipeline.cuh"
 #include "nsa/work_queue.cuh"
 
 namespace nsa {
 
-constexpr int DQ_THREADS = 32 * (CONSUMERS + 1), COLUMNS = 2 * PANEL;
+constexpr int PV_THREADS = 32 * (CONSUMERS + 1), COLUMNS = 2 * PANEL;
 
-struct DqParams {
+struct PvParams {
   TensorMap map;
   Plan plan;
   RingShape ring;
@@ -36,35 +35,35 @@ struct TokenTile {
   Slice slice;
 };
 
-template <int RANKS>
-DEVICE TokenTile tile_of(const DqParams &params, int turn) {
+template <bool FORWARD>
+DEVICE TokenTile tile_of(const PvParams &params, int turn) {
   const Plan &plan = params.plan;
   const int tile = (params.tiles - 1 - turn) / params.slices;  // late tokens have more KV tiles
   const int number = plan.chunk * plan.chunk_slabs + tile / params.slab_tiles;
   const int column = turn % params.slices * COLUMNS;
   const QuerySlab slab = slab_of(&plan, number);
-  const int width = (int)plan.p.k.shape[3] - column;
-  return {number, slab, tile % params.slab_tiles * CONSUMERS * RANKS,
+  const int width = (int)(FORWARD ? plan.p.v : plan.p.k).shape[3] - column;
+  return {number, slab, tile % params.slab_tiles * CONSUMERS,
           Slice{slab.batch, slab.head, column, width}};
 }
 
 // The token, within the slab, of a warp's upper or lower 8 rows.
-DEVICE int token_of(const DqParams &params, int warp, int half) {
+DEVICE int token_of(const PvParams &params, int warp, int half) {
   return params.token_warps ? divide(warp, params.by_token_warps) : 2 * warp + half;
 }
 
 // The head, within the group, of this lane's row in that half.
-DEVICE int head_of(const DqParams &params, int warp, int half) {
+DEVICE int head_of(const PvParams &params, int warp, int half) {
   const int g = threadIdx.x % 32 / 4;
   if (params.token_warps == 0) return g;
   return (warp - token_of(params, warp, 0) * params.token_warps) * 16 + 8 * half + g;
 }
 
-DEVICE int round_selections(const DqParams &params) { return params.token_warps ? 32 : 16; }
+DEVICE int round_selections(const PvParams &params) { return params.token_warps ? 32 : 16; }
 
 // In a round, a warp's lanes keep 32 selections of its token, or 16 of each of its two. This
 // gives the number within the slab of a lane's selection, and how many from it on exist.
-DEVICE int2 selection_at(const DqParams &params, const TokenTile &tile, int warp, int first_index,
+DEVICE int2 selection_at(const PvParams &params, const TokenTile &tile, int warp, int first_index,
                          int lane) {
   const int token = token_of(params, warp, lane / 16);
   const int index = first_index + (lane & (round_selections(params) - 1));
@@ -77,13 +76,13 @@ DEVICE uint32_t kv_tile_of(const Plan &plan, const TokenTile &tile, int selectio
              NO_KV_TILE);
 }
 
-// Calls send(kv_tile, wanting) once for each KV tile of a round. Lanes c and c + 16 hold the
-// selections of consumer c, or in a pair those of each block's.
-template <int RANKS, typename Send>
-DEVICE void send_round(const DqParams &params, const TokenTile &tile, int first_index, Send send) {
-  const int consumer = threadIdx.x % 16, upper = threadIdx.x % 32 / 16;
-  const int warp = tile.first_warp + consumer + (RANKS - 1) * upper * CONSUMERS;
-  const int2 selections = selection_at(params, tile, warp, first_index, RANKS > 1 ? 0 : 16 * upper);
+// Sends each KV tile of a round once. Lanes c and c + 16 hold the selections of consumer c.
+template <bool FORWARD, bool TMA>
+DEVICE void send_round(const PvParams &params, const TokenTile &tile, int first_index,
+                       Producer &at) {
+  const int consumer = threadIdx.x % 16;
+  const int2 selections =
+      selection_at(params, tile, tile.first_warp + consumer, first_index, threadIdx.x & 16);
   uint32_t kv_tiles[16];
 #pragma unroll
   for (int i = 0; i < 16; i++)
@@ -97,8 +96,9 @@ DEVICE void send_round(const DqParams &params, const TokenTile &tile, int first_
     const uint32_t own = min(least[0], least[1]) + floor,
                    kv_tile = __reduce_min_sync(ALL_LANES, own);
     if (kv_tile == NO_KV_TILE) return;
-    const uint32_t wanting = __ballot_sync(ALL_LANES, own == kv_tile);
-    send((int)kv_tile, RANKS > 1 ? wanting : wanting | wanting >> 16);
+    const bool wants = __ballot_sync(ALL_LANES, own == kv_tile) & 0x10001U << consumer;
+    send_kv_tile<TMA>(params.ring, at, FORWARD ? params.plan.p.v : params.plan.p.k, &params.map,
+                      tile.slice, (int)kv_tile, wants);
     floor = kv_tile + 1;
   }
 }
@@ -106,6 +106,7 @@ DEVICE void send_round(const DqParams &params, const TokenTile &tile, int first_
 // A lane's part of its rows g and g + 8.
 struct OutputRows {
   float sums[COLUMNS / 2];
+  OnlineSoftmax softmax;
   int head[2];  // negative for an unused row
 };
 
@@ -117,9 +118,10 @@ struct Selection {
 
 struct Weights {
   uint32_t a[4][4];
+  float2 max_and_sum[2];
 };
 
-DEVICE Selection lane_selection(const DqParams &params, const TokenTile &tile, int warp,
+DEVICE Selection lane_selection(const PvParams &params, const TokenTile &tile, int warp,
                                 int first_index) {
   const Plan &plan = params.plan;
   const int lane = threadIdx.x % 32, second = params.token_warps == 0 && lane >= 16;
@@ -143,7 +145,8 @@ DEVICE Selection take_selection(Selection &own) {
 }
 
 // The rows of the warp's other token get weights of zero.
-DEVICE void load_weights(const DqParams &params, const OutputRows &rows, Selection selection,
+template <bool FORWARD>
+DEVICE void load_weights(const PvParams &params, const OutputRows &rows, Selection selection,
                          Weights &weights) {
   const Plan &plan = params.plan;
   const uint32_t number = selection.details / 128;
@@ -158,6 +161,10 @@ DEVICE void load_weights(const DqParams &params, const OutputRows &rows, Selecti
       if (used & (16 * step < plan.tile_keys)) two = __ldcs(from);
       weights.a[step][r] = two.x, weights.a[step][r + 2] = two.y;
     }
+    weights.max_and_sum[r] = make_float2(-FLT_MAX, 0);
+    if (FORWARD && used)
+      weights.max_and_sum[r] =
+          __ldcs(plan.partials.max_and_sum + (number * plan.group + rows.head[r]));
   }
 }
 
@@ -191,25 +198,28 @@ DEVICE void add_kv_tile(float *sums, const uint32_t (*a)[4], uint32_t stage, int
   if (tile_keys == 32) add_steps<T, PANELS, 1>(sums, a + 1, stage, 32, 16, last_key);
 }
 
-template <typename T, bool TMA, int RANKS>
-DEVICE void receive_round(const DqParams &params, const TokenTile &tile, int consumer,
+template <typename T, bool FORWARD, bool TMA>
+DEVICE void receive_round(const PvParams &params, const TokenTile &tile, int consumer,
                           int first_index, uint32_t &posts, OutputRows &rows) {
   Selection own = lane_selection(params, tile, tile.first_warp + consumer, first_index),
             next = take_selection(own);
   Weights weights;
-  load_weights(params, rows, next, weights);
+  load_weights<FORWARD>(params, rows, next, weights);
   while (next.first_key != NO_KV_TILE) {
     const uint32_t kv_tile = next.first_key;
     int stage = -1;
     do {
       const int last_key = next.details % 64;
       next = take_selection(own);
-      // Multiplying by 1 puts the words into operand order once, not for each mma.
+      // Backward multiplies by 1: that puts the words into operand order once, not for each mma.
       uint32_t a[4][4];
+      float factors[2] = {1, 1};
+      if (FORWARD) merge_softmax(&rows.softmax, weights.max_and_sum, rows.sums, factors);
 #pragma unroll
       for (int i = 0; i < 16; i++)
-        a[i / 4][i % 4] = multiply_pairs<T>(weights.a[i / 4][i % 4], pack_pair<T>(1, 1));
-      load_weights(params, rows, next, weights);
+        a[i / 4][i % 4] = multiply_pairs<T>(weights.a[i / 4][i % 4],
+                                            pack_pair<T>(factors[i % 2], factors[i % 2]));
+      load_weights<FORWARD>(params, rows, next, weights);
       if (stage < 0) stage = receive_kv_tile<TMA>(consumer, posts);
       const uint32_t address = stage_address(params.ring, stage);
       if (tile.slice.width > PANEL) {
@@ -218,119 +228,105 @@ DEVICE void receive_round(const DqParams &params, const TokenTile &tile, int con
         add_kv_tile<T, 1>(rows.sums, a, address, params.ring.tile_keys, last_key);
       }
     } while (next.first_key == kv_tile);
-    release_stage<TMA, RANKS>(stage);
+    release_stage<TMA>(stage);
   }
 }
 
-template <typename T>
-DEVICE void write_rows(const DqParams &params, const TokenTile &tile, int warp,
+template <typename T, bool FORWARD>
+DEVICE void write_rows(const PvParams &params, const TokenTile &tile, int warp,
                        const OutputRows &rows) {
   constexpr int COUNT = COLUMNS / QUAD_COLUMNS;
   const SelectParams &p = params.plan.p;
   uint4 out[2][COUNT];
 #pragma unroll
-  for (int r = 0; r < 2; r++) round_quad_row<T, COUNT>(rows.sums + 2 * r, (float)p.scale, out[r]);
+  for (int r = 0; r < 2; r++) {
+    const float factor = !FORWARD                   ? (float)p.scale
+                         : rows.softmax.sum[r] == 0 ? 0
+                                                    : 1 / rows.softmax.sum[r];
+    round_quad_row<T, COUNT>(rows.sums + 2 * r, factor, out[r]);
+  }
 #pragma unroll
   for (int r = 0; r < 2; r++) {
     if (rows.head[r] < 0) continue;
     const HeadRow row = {tile.slab.batch, tile.slab.first_token + token_of(params, warp, r),
                          tile.slab.head * params.plan.group + rows.head[r]};
-    store_quad_row<COUNT>(p.dq, offset_of(p.dq, row), tile.slice.first_column, params.vectors,
-                          out[r]);
+    const int column = tile.slice.first_column;
+    if constexpr (FORWARD) {
+      write_output<T, COUNT>(p, row, column, params.vectors, rows.softmax.max[r],
+                             rows.softmax.sum[r], out[r]);
+    } else {
+      store_quad_row<COUNT>(p.dq, offset_of(p.dq, row), column, params.vectors, out[r]);
+    }
   }
 }
 
-DEVICE OutputRows begin_rows(const DqParams &params, const TokenTile &tile, int warp) {
+template <typename T, bool FORWARD, bool TMA>
+DEVICE void consume_tile(const PvParams &params, const TokenTile &tile, int consumer,
+                         uint32_t &posts) {
   const Plan &plan = params.plan;
-  OutputRows rows = {};
+  const int warp = tile.first_warp + consumer;
+  OutputRows rows = {{}, begin_softmax()};
 #pragma unroll
   for (int r = 0; r < 2; r++) {
     const int token = token_of(params, warp, r);
     rows.head[r] = head_of(params, warp, r);
-    const bool used = token < tile.slab.tokens && rows.head[r] < plan.group;
+    const int *first_keys = plan.first_keys + (int64_t)tile.number * plan.slab_selections;
+    const bool used = token < tile.slab.tokens && rows.head[r] < plan.group &&
+                      (!FORWARD || first_keys[token * plan.token_selections] != UNION_ROW);
     if (!used) rows.head[r] = -1;
   }
-  return rows;
+  for (int index = 0; index < plan.token_selections; index += round_selections(params))
+    receive_round<T, FORWARD, TMA>(params, tile, consumer, index, posts, rows);
+  write_rows<T, FORWARD>(params, tile, warp, rows);
 }
 
-template <typename T, bool TMA, int RANKS>
-static __global__ void __launch_bounds__(DQ_THREADS)
-    select_dq_kernel(const __grid_constant__ DqParams params) {
-  const Plan &plan = params.plan;
-  open_ring<TMA, RANKS>();
+template <typename T, bool FORWARD, bool TMA>
+static __global__ void __launch_bounds__(PV_THREADS)
+    select_pv_kernel(const __grid_constant__ PvParams params) {
+  if (!params.plan.queues[params.plan.chunk].has_sparse_rows) return;
+  open_ring<TMA>();
   const int warp = uniform_warp_index();
   Producer at = {};
-  for (int turn = blockIdx.x / RANKS; turn < params.tiles; turn += gridDim.x / RANKS) {
-    TokenTile tile = tile_of<RANKS>(params, turn);
+  for (int turn = blockIdx.x; turn < params.tiles; turn += gridDim.x) {
+    const TokenTile tile = tile_of<FORWARD>(params, turn);
     if (warp < CONSUMERS) {
-      tile.first_warp += blockIdx.x % RANKS * CONSUMERS;
-      OutputRows rows = begin_rows(params, tile, tile.first_warp + warp);
-      for (int index = 0; index < plan.token_selections; index += round_selections(params))
-        receive_round<T, TMA, RANKS>(params, tile, warp, index, at.posts, rows);
-      write_rows<T>(params, tile, tile.first_warp + warp, rows);
-      continue;
-    }
-    for (int index = 0; index < plan.token_selections; index += round_selections(params)) {
-      send_round<RANKS>(params, tile, index, [&](int kv_tile, uint32_t wanting) {
-        send_kv_tile<TMA, RANKS>(params.ring, at, plan.p.k, &params.map, tile.slice, kv_tile,
-                                 wanting);
-      });
+      consume_tile<T, FORWARD, TMA>(params, tile, warp, at.posts);
+    } else {
+      for (int index = 0; index < params.plan.token_selections; index += round_selections(params))
+        send_round<FORWARD, TMA>(params, tile, index, at);
     }
   }
   if (!TMA) copy_async_commit(), copy_async_wait<0>();
-  if constexpr (RANKS > 1) cluster_sync();
 }
 
-// Two tokens of a warp meet each other's KV tiles with weights of zero, and 0 * NaN must not carry
-// one packed sequence into the next.
-static inline int warps_per_token(const Plan *plan) {
-  return plan->group <= 8 && !given(&plan->p.cu_q) ? 0 : (int)ceil_div(plan->group, 16);
-}
-
-static inline void divide_tokens(DqParams *params, int64_t width, int ranks) {
-  const Plan *plan = &params->plan;
-  params->token_warps = warps_per_token(plan);
-  params->by_token_warps = make_divisor(max64(params->token_warps, 1));
-  const int64_t warps = params->token_warps ? (int64_t)plan->slab_tokens * params->token_warps
-                                            : ceil_div(plan->slab_tokens, 2);
-  const int64_t slabs = min64(plan->chunk_slabs, plan->slabs - plan->chunk * plan->chunk_slabs);
-  params->slices = (int)ceil_div(width, COLUMNS);
-  params->slab_tiles = (int)ceil_div(warps, CONSUMERS * ranks);
-  params->tiles = (int)slabs * params->slab_tiles * params->slices;
-}
-
-template <bool TMA, int RANKS>
-static Status launch_dq(const Plan *plan, const Call *call) {
+template <bool TMA>
+Status select_pv(const Plan *plan, const Call *call, bool forward) {
   const SelectParams &p = plan->p;
-  const Tensor *matrix = &p.k;
-  DqParams params = {{}, *plan};
-  const int box[4] = {1, plan->tile_keys / RANKS, 1, PANEL};
+  const Tensor *matrix = forward ? &p.v : &p.k;
+  PvParams params = {{}, *plan};
+  const int box[4] = {1, plan->tile_keys, 1, PANEL};
   if (TMA) TRY(make_tensor_map(&params.map, matrix, box, PANEL_ROW_BYTES));
   const int room = (TMA ? call->shared_bytes : 99 * 1024) - (int)sizeof(RingHeader);
   const int stage_bytes = (matrix->shape[3] > PANEL ? 2 : 1) * plan->tile_keys * PANEL_ROW_BYTES;
   params.ring = {(int)min64(room / stage_bytes, MAX_STAGES), stage_bytes, plan->tile_keys};
-  divide_tokens(&params, matrix->shape[3], RANKS);
-  params.vectors = rows_are_vectors(&p.dq);
-  // With an odd number of clusters, each alternates between the wide and the narrow slice.
-  const int most = call->multiprocessors / RANKS,
-            clusters = most - (params.slices > 1 && most % 2 == 0);
-  const Grid grid = {min64(params.tiles, clusters) * RANKS, DQ_THREADS,
-                     (int)sizeof(RingHeader) + params.ring.stages * stage_bytes, RANKS};
-  return WITH_HALF_TYPE(p.q.dtype, launch<select_dq_kernel<T, TMA, RANKS>>(call, grid, params));
-}
-
-// A pair halves the loads only if its tokens choose among few KV tiles.
-constexpr int MAX_PAIRED_KV_TILES = 512;
-
-template <bool TMA>
-Status select_dq(const Plan *plan, const Call *call) {
-  if constexpr (TMA) {
-    if (has_feature(call, FEATURE_CLUSTERS) && call->multiprocessors > 1 &&
-        warps_per_token(plan) > 0 && plan->token_selections <= 16 &&
-        use_specialist(PAIRED_SELECTION, plan->kv_tiles <= MAX_PAIRED_KV_TILES))
-      return launch_dq<TMA, 2>(plan, call);
-  }
-  return launch_dq<TMA, 1>(plan, call);
+  // Two tokens of a warp meet each other's KV tiles with weights of zero, and 0 * NaN must not
+  // carry one packed sequence into the next.
+  params.token_warps = plan->group <= 8 && !given(&p.cu_q) ? 0 : (int)ceil_div(plan->group, 16);
+  params.by_token_warps = make_divisor(max64(params.token_warps, 1));
+  const int64_t warps = params.token_warps ? (int64_t)plan->slab_tokens * params.token_warps
+                                           : ceil_div(plan->slab_tokens, 2);
+  const int64_t slabs = min64(plan->chunk_slabs, plan->slabs - plan->chunk * plan->chunk_slabs);
+  params.slices = (int)ceil_div(matrix->shape[3], COLUMNS);
+  params.slab_tiles = (int)ceil_div(warps, CONSUMERS);
+  params.tiles = (int)slabs * params.slab_tiles * params.slices;
+  params.vectors = forward ? outputs_are_vectors(&p) : rows_are_vectors(&p.dq);
+  // With an odd number of blocks, each alternates between the wide and the narrow slice.
+  const int blocks = call->multiprocessors - (params.slices > 1 && call->multiprocessors % 2 == 0);
+  const Grid grid = {min64(params.tiles, blocks), PV_THREADS,
+                     (int)sizeof(RingHeader) + params.ring.stages * stage_bytes};
+  return WITH_HALF_TYPE(
+      p.q.dtype,
+      WITH_BOOL(FORWARD, forward, launch<select_pv_kernel<T, FORWARD, TMA>>(call, grid, params)));
 }
 
 }  // namespace nsa

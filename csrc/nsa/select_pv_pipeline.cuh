@@ -1,15 +1,11 @@
-// How select_dq.cuh's producer warp streams KV tiles of k to its consumers.
+// How select_pv.cuh's producer warp streams KV tiles of k or v to its consumers.
 //
 // This is a Pipeline in which each stage has only some of the consumers. The producer posts the
 // stage's number to those that want it, and releases it on behalf of the others. Consumers may
 // drift a whole ring apart, which evens out their shares of the work. Without TMA it must also run
 // on GPUs that lack mbarrier_wait, so it does its own waiting.
-//
-// The two blocks of a cluster may share their loads as a *pair*. Both producers then go through the
-// KV tiles of all 30 consumers, and each sends half of a tile's rows to the blocks that want it.
 #pragma once
 
-#include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/poll.cuh"
 #include "nsa/tiles.cuh"
 
@@ -54,19 +50,14 @@ DEVICE void await_phase(const uint64_t *barrier, uint32_t parity) {
   }
 }
 
-template <bool TMA, int RANKS = 1>
+template <bool TMA>
 DEVICE void open_ring() {
   RingHeader &header = ring_header();
   const unsigned stage = threadIdx.x % MAX_STAGES, consumer = threadIdx.x / MAX_STAGES;
   if (consumer < CONSUMERS) mbarrier_init(shared_address(&header.posted[stage][consumer]), 1);
-  if (threadIdx.x == 0)
-    init_pipeline(header.pipeline, TMA ? 1 : 32, CONSUMERS * (TMA ? RANKS : 32));
+  if (threadIdx.x == 0) init_pipeline(header.pipeline, TMA ? 1 : 32, CONSUMERS * (TMA ? 1 : 32));
   if constexpr (TMA) fence_mbarrier_init();
-  if constexpr (RANKS > 1) {
-    cluster_sync();
-  } else {
-    __syncthreads();
-  }
+  __syncthreads();
 }
 
 DEVICE void copy_kv_tile(RingShape shape, uint32_t stage, const Tensor &matrix, Slice slice,
@@ -84,14 +75,28 @@ DEVICE void copy_kv_tile(RingShape shape, uint32_t stage, const Tensor &matrix, 
   }
 }
 
-// Lane c stands for consumer c % 16 of rank c / 16, and says whether it `wants` the stage.
-template <bool TMA, int RANKS>
-DEVICE void post_stage(RingShape shape, Producer &at, bool wants) {
+// Fills the next stage. Lane c stands for consumer c, and says whether it `wants` the KV tile.
+// Consumers never read rows past a query's last key, so it does not matter what those hold.
+template <bool TMA>
+DEVICE void send_kv_tile(RingShape shape, Producer &at, const Tensor &matrix, const TensorMap *map,
+                         Slice slice, int first, bool wants) {
   RingHeader &header = ring_header();
-  const uint32_t consumer = threadIdx.x % 16, rank = threadIdx.x % 32 / 16;
-  bool own = true;
-  if constexpr (RANKS > 1) own = rank == cluster_rank();
-  if (consumer < CONSUMERS && rank < RANKS && (own || !wants)) {
+  const uint32_t full = shared_address(&header.pipeline.full[at.stage]);
+  const uint32_t stage = stage_address(shape, at.stage), consumer = threadIdx.x % 32;
+  await_phase<TMA>(&header.pipeline.empty[at.stage], at.phase ^ 1);
+  if constexpr (!TMA) {
+    __syncwarp();
+    copy_kv_tile(shape, stage, matrix, slice, first);
+    mbarrier_arrive_after_copies(full);
+  } else if (elect_one()) {
+    const int panel_bytes = shape.tile_keys * PANEL_ROW_BYTES;
+    mbarrier_arrive_expect(full, slice.width > PANEL ? 2 * panel_bytes : panel_bytes);
+    tma_load(stage, map, full, slice.batch, first, slice.head, slice.first_column);
+    if (slice.width > PANEL)
+      tma_load(stage + panel_bytes, map, full, slice.batch, first, slice.head,
+               slice.first_column + PANEL);
+  }
+  if (consumer < CONSUMERS) {
     const uint32_t box = at.posts % MAX_STAGES;
     if (wants) header.posts[box][consumer] = (uint8_t)(2 * at.stage + at.phase);
     const uint32_t barrier =
@@ -100,43 +105,6 @@ DEVICE void post_stage(RingShape shape, Producer &at, bool wants) {
     at.posts += wants;
   }
   advance(at, shape.stages);
-}
-
-// Fills the next stage. `wanting` has a bit for each such lane. Consumers never read rows past a
-// query's last key, so it does not matter what those hold.
-template <bool TMA, int RANKS>
-DEVICE void send_kv_tile(RingShape shape, Producer &at, const Tensor &matrix, const TensorMap *map,
-                         Slice slice, int first, uint32_t wanting) {
-  RingHeader &header = ring_header();
-  const uint32_t full = shared_address(&header.pipeline.full[at.stage]);
-  const uint32_t stage = stage_address(shape, at.stage);
-  const int panel_bytes = shape.tile_keys * PANEL_ROW_BYTES;
-  const int bytes = slice.width > PANEL ? 2 * panel_bytes : panel_bytes;
-  await_phase<TMA>(&header.pipeline.empty[at.stage], at.phase ^ 1);
-  if constexpr (!TMA) {
-    __syncwarp();
-    copy_kv_tile(shape, stage, matrix, slice, first);
-    mbarrier_arrive_after_copies(full);
-  } else if constexpr (RANKS > 1) {
-    const uint32_t ranks = ((wanting & 0xffff) != 0) + 2 * (wanting > 0xffff);
-    const int rank = (int)cluster_rank(), row = rank * shape.tile_keys / 2;
-    if (elect_one()) {
-      const uint32_t to = stage + row * PANEL_ROW_BYTES;
-      mbarrier_arrive_expect(full, ranks >> rank & 1 ? bytes : 0);
-      tma_load_to_ranks(to, map, full, slice.batch, first + row, slice.head, slice.first_column,
-                        (uint16_t)ranks);
-      if (slice.width > PANEL)
-        tma_load_to_ranks(to + panel_bytes, map, full, slice.batch, first + row, slice.head,
-                          slice.first_column + PANEL, (uint16_t)ranks);
-    }
-  } else if (elect_one()) {
-    mbarrier_arrive_expect(full, bytes);
-    tma_load(stage, map, full, slice.batch, first, slice.head, slice.first_column);
-    if (slice.width > PANEL)
-      tma_load(stage + panel_bytes, map, full, slice.batch, first, slice.head,
-               slice.first_column + PANEL);
-  }
-  post_stage<TMA, RANKS>(shape, at, wanting >> threadIdx.x % 32 & 1);
 }
 
 // Waits for a consumer's next KV tile, and gives its stage. `posts` counts those that it has read.
@@ -152,15 +120,12 @@ DEVICE int receive_kv_tile(int consumer, uint32_t &posts) {
 }
 
 // racecheck follows what copy_async wrote, and needs each lane that has read it to arrive itself.
-template <bool TMA, int RANKS = 1>
+template <bool TMA>
 DEVICE void release_stage(int stage) {
   if constexpr (TMA) fence_async_proxy();
   __syncwarp();
-  if constexpr (RANKS > 1) {
-    consumer_release_cluster<RANKS>(ring_header().pipeline, {(uint32_t)stage});
-  } else if (!TMA || threadIdx.x % 32 == 0) {
-    consumer_release(ring_header().pipeline, {(uint32_t)stage});
-  }
+  if (!TMA || threadIdx.x % 32 == 0)
+    mbarrier_arrive(shared_address(&ring_header().pipeline.empty[stage]));
 }
 
 }  // namespace nsa
