@@ -47,7 +47,7 @@ static __global__ void __launch_bounds__(THREADS)
   constexpr int WIDTH = BYTES / sizeof(T);
   const Params &p = params.problem;
   Shared<BYTES> &shared = *(Shared<BYTES> *)dynamic_shared();
-  const int slice = blockIdx.x % params.slices, warp = threadIdx.x / 32;
+  const int slice = blockIdx.x % params.slices, warp = uniform_warp_index();
   WorkTile found;
   if (!find_tile<PASS>(p, blockIdx.x / params.slices, &found)) return;
   if (threadIdx.x == 0) shared.tile = found;
@@ -105,15 +105,25 @@ static __global__ void __launch_bounds__(THREADS)
     };
     stats.columns = shared.statistics[filling.statistics];
 
-    float s[COLUMNS / 2] = {}, dp[COLUMNS / 2] = {};
-    while (phase < chunks[0]) {
-      const Buffers ready = next_phase();
-      add_scores<T, BYTES>(s, shared.resident[ready.resident], shared.streamed[ready.streamed]);
+    // Loops that stay rolled keep fp32's scores and weights in local memory between their uses. In
+    // registers they would leave the products too few to overlap their latencies.
+    const bool live = step.flags & LIVE << warp / 4;
+    __align__(16) float scores[2][COLUMNS / 2];
+#pragma unroll(is_f32 <T> ? 1 : 2)
+    for (int operand = 0; operand <= (PASS != FWD); operand++) {
+      float x[COLUMNS / 2] = {};
+      while (phase < (operand ? score_phases : chunks[0])) {
+        const Buffers ready = next_phase();
+        if (live)
+          add_scores<T, BYTES>(x, shared.resident[ready.resident], shared.streamed[ready.streamed]);
+      }
+#pragma unroll
+      for (int i = 0; i < COLUMNS / 2; i++) scores[operand][i] = x[i];
     }
-    while (PASS != FWD && phase < score_phases) {
-      const Buffers ready = next_phase();
-      add_scores<T, BYTES>(dp, shared.resident[ready.resident], shared.streamed[ready.streamed]);
-    }
+    float s[COLUMNS / 2], dp[COLUMNS / 2];
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 2; i++)
+      s[i] = scores[0][i], dp[i] = PASS == FWD ? 0 : scores[1][i];
 
     const ScoreTile at = {tile, step, warp};
     const Visible visible = find_visible<PASS, COLUMNS>(p, at);
@@ -125,16 +135,22 @@ static __global__ void __launch_bounds__(THREADS)
       differentiate_step<T, PASS>(p, at, visible, stats, s, dp);
     }
 
-    Operand<T, COLUMNS> weights[2];
-    round_fragment(&weights[0], dp);
-    round_fragment(&weights[1], s);
+    __align__(16) Operand<T, CELL> weights[2][COLUMNS / CELL];
+#pragma unroll
+    for (int cell = 0; cell < COLUMNS / CELL; cell++) {
+      if (PASS != FWD) round_fragment(&weights[0][cell], dp + 8 * cell);
+      if (PASS != BWD_DQ) round_fragment(&weights[1][cell], s + 8 * cell);
+    }
 #pragma unroll
     for (int n = 0; n < 2 * SLICE_CHUNKS<T>; n++) {
       const int output = n / SLICE_CHUNKS<T>, chunk = n % SLICE_CHUNKS<T>;
       if (chunk >= writes[output]) continue;
       const Chunk<T, COLUMNS, BYTES> rows = {
           shared_address(shared.streamed[next_phase().streamed])};
-      gemm_nn(out[output][chunk], weights[output], rows);
+      if (!live) continue;
+#pragma unroll(is_f32 <T> ? 1 : COLUMNS / CELL)
+      for (int cell = 0; cell < COLUMNS / CELL; cell++)
+        gemm_nn(out[output][chunk], weights[output][cell], from_row(rows, CELL * cell));
     }
     if (step.flags & LAST_STEP) break;
     step = following;
