@@ -78,6 +78,12 @@ static bool plan_copy(Copy *c, Tensor to, Tensor from) {
     c->to_strides[d] = to.stride[d] * size / 16;
     if (d > 0) c->counts[d - 1] = make_divisor(from.shape[d]);
   }
+  const int64_t *strides = c->from_strides;
+  const bool odd = (c->width | strides[0] | strides[1] | strides[2] | (uintptr_t)from.data / 2) % 2;
+  if (size == 2 && strides[3] == 1 && !odd) {  // read pairs
+    for (int d = 0; d < 3; d++) c->from_strides[d] /= 2;
+    c->width /= 2, c->element_size = 4;
+  }
   return true;
 }
 
