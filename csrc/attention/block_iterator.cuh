@@ -1,7 +1,7 @@
 // The block iterator: which parts of the streamed side a tile must visit.
 //
 // The streamed side is cut into *mask blocks*: a step's width, or less where the pattern's blocks
-// or the cache's pages are smaller. They start at a multiple of Params.alignment. A warp inspects
+// are smaller. They start at a multiple of Params.alignment. A warp inspects
 // 32 of them at a time, drops those that the window, the pattern or the mask hides from the whole
 // tile, and gathers the rest into steps. A *cell* is 16 columns of a step.
 #pragma once
@@ -116,7 +116,8 @@ struct BlockIterator {
 // Moves on until there is a live mask block, or nothing left.
 template <Pass PASS, int ROWS>
 DEVICE void refill(const Params &p, const WorkTile &t, BlockIterator *blocks) {
-  while (blocks->live == 0) {
+  if (!KEYS_RESIDENT && blocks->base + 32 * p.mask_block >= blocks->end) return;
+  do {
     blocks->base += 32 * p.mask_block;
     if (blocks->base >= blocks->end) {
       if (!KEYS_RESIDENT || blocks->heads_left == 0) return;
@@ -124,9 +125,11 @@ DEVICE void refill(const Params &p, const WorkTile &t, BlockIterator *blocks) {
     }
     const int start = blocks->base + lane_index() * p.mask_block;
     blocks->inspected =
-        start < blocks->end ? inspect_mask_block<PASS, ROWS>(p, t, blocks->head, start) : 0;
+        start < blocks->end
+            ? inspect_mask_block<PASS, ROWS>(p, t, KEYS_RESIDENT ? blocks->head : t.head, start)
+            : 0;
     blocks->live = __ballot_sync(ALL_LANES, blocks->inspected != 0);
-  }
+  } while (blocks->live == 0);
 }
 
 template <Pass PASS, int ROWS, int COLUMNS>
@@ -147,24 +150,30 @@ template <Pass PASS, int ROWS, int COLUMNS>
 DEVICE Step next_step(const Params &p, const WorkTile &t, BlockIterator *blocks) {
   const unsigned column = lane_index() / 4U * CELL % COLUMNS;
   Step step = {side_length(t, !KEYS_RESIDENT), 0, p.plain && !given(&p.a.seed) ? 0 : MODIFIED, 0};
+  step.head = KEYS_RESIDENT ? blocks->head : t.head;
+  unsigned filled = 0;
 #pragma unroll 1
-  for (unsigned filled = 0;; filled += p.mask_block) {
-    refill<PASS, ROWS>(p, t, blocks);
-    if (filled == 0) step.head = blocks->head;
-    if (filled == COLUMNS || blocks->live == 0 || blocks->head != step.head) {
-      step.flags |= (filled < COLUMNS ? GAPS : 0) | (blocks->live == 0 ? LAST_STEP : 0);
-      if (step.flags & SOME_BIASED) step.flags &= ~SOME_HIDDEN;  // the mask itself is read
-      return step;
+  do {
+    if (blocks->live != 0) {  // all but the tile's first time round
+      const int index = __ffs(blocks->live) - 1;
+      const int inspected = __shfl_sync(ALL_LANES, blocks->inspected, index);
+      if (column - filled < (unsigned)p.mask_block) {
+        step.start = blocks->base + index * p.mask_block + (int)(column - filled);
+        step.warps = inspected >> 8;
+      }
+      step.flags |= inspected & 0xff;
+      blocks->live &= blocks->live - 1, filled += p.mask_block;
     }
-    const int index = __ffs(blocks->live) - 1;
-    const int inspected = __shfl_sync(ALL_LANES, blocks->inspected, index);
-    if (column - filled < (unsigned)p.mask_block) {
-      step.start = blocks->base + index * p.mask_block + (int)(column - filled);
-      step.warps = inspected >> 8;
+    if (RARELY(blocks->live == 0)) {
+      refill<PASS, ROWS>(p, t, blocks);
+      if (KEYS_RESIDENT && filled == 0) step.head = blocks->head;
+      if (blocks->live == 0) step.flags |= LAST_STEP;
+      if (blocks->live == 0 || (KEYS_RESIDENT && blocks->head != step.head)) break;
     }
-    step.flags |= inspected & 0xff;
-    blocks->live &= blocks->live - 1;
-  }
+  } while (filled < COLUMNS);
+  if (filled < COLUMNS) step.flags |= GAPS;
+  if (step.flags & SOME_BIASED) step.flags &= ~SOME_HIDDEN;  // the mask itself is read
+  return step;
 }
 
 DEVICE int cell_start(const Step &step, int cell) {

@@ -7,6 +7,8 @@
 
 using namespace attention;
 
+constexpr int64_t MAX_COPIED_BIAS = 1 << 26;  // elements
+
 // With key_lengths, TMA sees the entries of k or v as one run of rows.
 static bool is_run_of_rows(const Tensor *t) {
   if (t->shape[0] == 1) return true;
@@ -55,6 +57,19 @@ static Status run_pass(const Params &p, Pass pass, const Call *call) {
   return ON_SM90((pass == FWD ? fwd_sm90 : pass == BWD_DQ ? bwd_dq_sm90 : bwd_dkdv_sm90)(p, call));
 }
 
+// A bias whose rows are not aligned is read one element at a time. Unless it is large, a copy whose
+// rows are repays itself.
+static Status align_bias(Params *p, const Call *call) {
+  Tensor own = p->a.mask;
+  for (int d = 0; d < 3; d++) own.shape[d] = own.stride[d] ? own.shape[d] : 1;
+  if (!is_likely_biased(*p) || own.stride[3] == 0 || element_count(&own) > MAX_COPIED_BIAS)
+    return OK;
+  TRY(cuda_align_rows(call, &own));
+  p->a.mask.data = own.data;
+  for (int d = 0; d < 4; d++) p->a.mask.stride[d] = p->a.mask.stride[d] ? own.stride[d] : 0;
+  return OK;
+}
+
 static Status prepare(Params *p, const AttentionParams *a, const Call *call) {
   *p = {*a};
   p->scale = (float)a->scale;
@@ -73,11 +88,17 @@ static Status prepare(Params *p, const AttentionParams *a, const Call *call) {
   if (a->keys == 0) p->a.mask = {};
   p->ragged = given(&a->cu_q) || given(&a->key_lengths);
   p->plain = a->q.dtype != F32 && p->scale > 0 && p->softcap == 0 && !given(&a->slopes);
-  p->stages_bias = a->mask.dtype == a->q.dtype && a->q.dtype != F32 && !given(&a->cu_q) &&
-                   a->mask.stride[3] == 1 && a->mask.stride[2] == (int)a->mask.stride[2] &&
-                   lines_aligned(&a->mask, 3);
+  p->bare_rows =
+      !given(&a->lse) && !given(&a->lse_correction) && !given(&a->sinks) && !given(&a->seed);
   Tensor *const operands[] = {&p->a.q, &p->a.k, &p->a.v, &p->a.dout};
   TRY(cuda_align_all_rows(call, operands, COUNT_OF(operands)));
+  const Tensor *mask = &p->a.mask;
+  if (mask->dtype == a->q.dtype && !given(&a->cu_q) && uses_wgmma(*p, call) &&
+      !has_large_head(*p)) {
+    TRY(align_bias(p, call));
+    p->stages_bias =
+        mask->stride[3] == 1 && mask->stride[2] == (int)mask->stride[2] && lines_aligned(mask, 3);
+  }
   return summarise_mask(p, call);
 }
 
@@ -114,9 +135,8 @@ static bool allows_single_pass(const Params &p, const Call *call) {
 // Whether the rows are long and many enough to repay the single pass for its traffic in fp32 sums.
 static bool prefers_single_pass(const Params &p) {
   const int64_t width = widest_head(p), seen = min64(mean_length(p, false), mean_visible_keys(p));
-  // Two passes do a score's other work twice. A mask for each head is most likely a bias.
-  const bool biased = p.a.mask.dtype != BOOL && p.a.mask.stride[1] != 0;
-  if (!p.plain || given(&p.a.seed) || biased) return width > 32 && seen >= 256;
+  // Two passes do a score's other work twice.
+  if (!p.plain || given(&p.a.seed) || is_likely_biased(p)) return width > 32 && seen >= 256;
   return width > 64 ? seen >= 3072 : width > 32 && seen >= 512 && mean_length(p, false) >= 1024;
 }
 

@@ -68,11 +68,10 @@ struct Counts {
 // consumers keep the last one until they are done with the step, SLOTS of them are enough.
 template <Pass PASS>
 DEVICE void load_scores(const HopperParams &params, Shared &shared, const WorkTile &tile,
-                        const Step &step, Counts *counts) {
+                        const Step &step, Corner corner, int head, Counts *counts) {
   const Params &p = params.problem;
 #pragma unroll 1
   for (int operand = 0; operand < 2; operand++) {
-    const Corner corner = streamed_corner<PASS>(params, tile, step, operand);
 #pragma unroll 1
     for (int panel = 0; panel < score_panels<PASS>(p, operand); panel++, counts->slots++) {
       const uint32_t full = acquire(shared.ring, counts->slots);
@@ -86,7 +85,7 @@ DEVICE void load_scores(const HopperParams &params, Shared &shared, const WorkTi
       publish(full, PANEL_BYTES + loaded_rows(p) * Panel::ROW_BYTES);
       const uint32_t slot = shared_address(shared.slots[counts->slots % SLOTS]);
       load_resident<PASS>(params, tile, operand, panel * PANEL, Panel{slot}, full, PASS != FWD);
-      load_streamed<PASS>(params, step, corner, operand, panel * PANEL, Panel{slot + PANEL_BYTES},
+      load_streamed<PASS>(params, corner, head, operand, panel * PANEL, Panel{slot + PANEL_BYTES},
                           full);
     }
   }
@@ -105,15 +104,16 @@ DEVICE void produce_tile(const HopperParams &params, Shared &shared, const WorkT
     for (int n = 1; sweep < 0 || first < end; n++) {
       Step step = next_step<PASS, ROWS, COLUMNS>(p, tile, &blocks);
       if (n == BATCH || (step.flags & LAST_STEP)) step.flags |= LAST_OF_BATCH;
-      if (sweep < 0) load_scores<PASS>(params, shared, tile, step, counts);
-      const Corner corner = streamed_corner<PASS>(params, tile, step, output);
+      const Corner corner = streamed_corner<PASS>(params, tile, step);
+      const int head = streamed_head<PASS>(p, step);
+      if (sweep < 0) load_scores<PASS>(params, shared, tile, step, corner, head, counts);
 #pragma unroll 1
       for (int column = first; sweep >= 0 && column < end; column += HALF, counts->slots++) {
         const uint32_t full = acquire(shared.ring, counts->slots);
         if (KEYS_RESIDENT) mbarrier_arrive_after_copies(full);
         publish(full, 2 * PANEL_BYTES);
         const Half to = {shared_address(shared.slots[counts->slots % SLOTS])};
-        load_streamed<PASS>(params, step, corner, output, column, to, full);
+        load_streamed<PASS>(params, corner, head, output, column, to, full);
       }
       if (step.flags & LAST_OF_BATCH) break;
     }
@@ -274,12 +274,12 @@ DEVICE void consume_tile(const HopperParams &params, Shared &shared, const WorkT
         __stcg(parked + i * CONSUMERS, pack_vector<float>(&out[i / 16][i % 16 * 4]));
       }
       parked += PARKED_VECTORS * CONSUMERS;
-#pragma unroll
-      for (int half = 0; half < 2; half++) {
-        if (!last_batch || first + half * HALF >= width) break;
-        PASS == FWD ? scale_rows(out[half], factors) : finish_output(p, output, out[half]);
-        store_output<T, PASS, HALF>(p, tile, warp, output, first + half * HALF, out[half],
-                                    shared.staging[warp]);
+      // Short problems run this code once, and wait for its instructions, so there is one copy.
+#pragma unroll 1
+      for (int column = first; last_batch && column < min(first + SLICE, width); column += HALF) {
+        PASS == FWD ? scale_rows(out[0], factors) : finish_output(p, output, out[0]);
+        store_output<T, PASS, HALF>(p, tile, warp, output, column, out[0], shared.staging[warp]);
+        memcpy(out[0], out[1], sizeof out[0]);
       }
     }
   }

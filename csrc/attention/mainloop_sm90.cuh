@@ -21,6 +21,9 @@ struct Shape {
   static constexpr bool NEEDS_DP = OUTPUTS_ & 1, NEEDS_P = OUTPUTS_ & 2;
   static constexpr bool STAGES_BIAS = STAGING >= 2 * CELL * COLUMNS && COLUMNS % 64 == 0;
   static constexpr bool PING_PONG = PASS == FWD && ROWS > 64 && K <= 128;
+  // The forward needs a step's v only with the next step's k. In a short ring that k goes first,
+  // and a long one can afford to pass a step's k and v through one pipeline.
+  static constexpr bool LAGS = PASS == FWD && STAGES < 4, JOINT = PASS == FWD && !LAGS;
   template <int OPERAND>
   using Resident = SharedTile<ROWS, OPERAND ? V : K>;
   template <int OPERAND>
@@ -31,11 +34,13 @@ struct Shape {
   // Two or three consumer warpgroups of a multiprocessor take registers from a whole producer
   // warpgroup. Several small blocks share the registers evenly with a lone producer warp.
   static constexpr bool TRADES_REGISTERS = ROWS * BLOCKS == 128 || ROWS == 192;
+  static constexpr bool SHARES_LOADS = PASS == FWD && TRADES_REGISTERS;
   static constexpr int THREADS = 2 * ROWS + (TRADES_REGISTERS ? 128 : 32);
   static constexpr int ACCUMULATORS =
       (NEEDS_DP * (K + COLUMNS) + NEEDS_P * V + COLUMNS + (PASS == FWD) * COLUMNS / 2) / 2;
   static constexpr int PRODUCER_REGISTERS = ROWS == 192          ? 32
                                             : ACCUMULATORS > 192 ? 24
+                                            : PASS == FWD        ? 40
                                             : ACCUMULATORS < 180 ? 56
                                             : ROWS == 128        ? 40
                                                                  : 32;
@@ -46,7 +51,7 @@ struct Shape {
 
 template <typename S>
 struct Shared {
-  static constexpr int TILE_STAGES = S::RESIDENT_STAGES + 1;
+  static constexpr int TILE_STAGES = S::RESIDENT_STAGES == 4 ? 4 : S::RESIDENT_STAGES + 1;
   char resident[S::RESIDENT_STAGES][S::ROWS * S::RESIDENT_WIDTH * 2];
   char streamed[S::STAGES][S::COLUMNS * (S::K + S::V) * 2];
   char staging[S::ROWS / 16][S::STAGING ? S::STAGING : 4];
@@ -55,8 +60,9 @@ struct Shared {
   WorkTile tiles[TILE_STAGES];
   Pipeline<TILE_STAGES> tile_pipeline;
   Pipeline<S::RESIDENT_STAGES> resident_pipeline;
-  Pipeline<S::STAGES> step_pipeline;    // the step and the first streamed operand
-  Pipeline<S::STAGES> second_pipeline;  // the second
+  Pipeline<S::STAGES> step_pipeline;     // the step and the first streamed operand
+  Pipeline<S::STAGES> second_pipeline;   // the second, unless JOINT
+  uint64_t bias_barriers[S::ROWS / 16];  // FWD: a warp's bias has reached its staging memory
 };
 
 // `tiles` and `steps` count those that came before.
@@ -81,55 +87,75 @@ DEVICE void produce_resident(const HopperParams &params, Shared<S> &shared, cons
     load_resident<S::PASS>(params, tile, 1, 0, resident_tile<1>(shared, tiles), full);
 }
 
-template <int OPERAND, typename S>
-DEVICE void produce_streamed(const HopperParams &params, Shared<S> &shared, const WorkTile &tile,
-                             const Step &step, unsigned steps) {
+template <typename S>
+DEVICE void produce_first(const HopperParams &params, Shared<S> &shared, const WorkTile &tile,
+                          const Step &step, Corner corner, int head, unsigned steps, int loader) {
   constexpr Pass PASS = S::PASS;
-  const Corner corner = streamed_corner<PASS>(params, tile, step, OPERAND);
-  const uint32_t full = acquire(OPERAND ? shared.second_pipeline : shared.step_pipeline, steps);
-  if (OPERAND == 0) write_step(&shared.steps[steps % S::STAGES], step);
-  publish(full, S::template Streamed<OPERAND>::BYTES, OPERAND == 0);
-  load_streamed<PASS>(params, step, corner, OPERAND, 0, streamed_tile<OPERAND>(shared, steps),
-                      full);
-  if (KEYS_RESIDENT && OPERAND == 0) {
+  const uint32_t full = acquire(shared.step_pipeline, steps);
+  if (loader == 0) {
+    write_step(&shared.steps[steps % S::STAGES], step);
+    publish(full, S::template Streamed<0>::BYTES + S::JOINT * S::template Streamed<1>::BYTES);
+  }
+  load_streamed<PASS>(params, corner, head, 0, 0, streamed_tile<0>(shared, steps), full, loader);
+  if (S::JOINT)
+    load_streamed<PASS>(params, corner, head, 1, 0, streamed_tile<1>(shared, steps), full, loader);
+  if (KEYS_RESIDENT) {
     fetch_statistics<S::COLUMNS>(params.problem, tile, step, shared.statistics[steps % S::STAGES]);
     mbarrier_arrive_after_copies(full);
   }
 }
 
 template <typename S>
-DEVICE void produce(const HopperParams &params, Shared<S> &shared) {
+DEVICE void produce_second(const HopperParams &params, Shared<S> &shared, Corner corner, int head,
+                           unsigned steps, int loader) {
+  const uint32_t full = acquire(shared.second_pipeline, steps);
+  if (loader == 0) publish(full, S::template Streamed<1>::BYTES, false);
+  load_streamed<S::PASS>(params, corner, head, 1, 0, streamed_tile<1>(shared, steps), full, loader);
+}
+
+// Loader 0 is the producer proper. The others walk the same steps, and only start loads.
+template <typename S>
+DEVICE void produce(const HopperParams &params, Shared<S> &shared, int loader) {
   constexpr Pass PASS = S::PASS;
   const Params &p = params.problem;
   int round = 0;
   for (unsigned tiles = 0, steps = 0;; tiles++) {
-    const WorkTile claimed = claim_tile<PASS>(p, &round);
-    const uint32_t full = acquire(shared.tile_pipeline, tiles);
-    WorkTile &published = shared.tiles[tiles % shared.TILE_STAGES];
-    if (lane_index() == 0) published = claimed;
-    publish(full, 0);
-    if (claimed.row == NO_TILE) return;
-    const WorkTile &tile = S::PRODUCER_REGISTERS < 56 ? published : claimed;
+    WorkTile claimed, &published = shared.tiles[tiles % shared.TILE_STAGES];
+    if (loader == 0) {
+      claimed = claim_tile<PASS>(p, &round);
+      const uint32_t full = acquire(shared.tile_pipeline, tiles);
+      if (lane_index() == 0) published = claimed;
+      publish(full, 0);
+    } else {
+      await(shared.tile_pipeline, tiles);
+      claimed = published;
+    }
+    if ((S::SHARES_LOADS ? __shfl_sync(ALL_LANES, claimed.row, 0) : claimed.row) == NO_TILE) return;
+    const WorkTile &tile = S::TRADES_REGISTERS && S::PRODUCER_REGISTERS < 56 ? published : claimed;
 
     // A lone resident buffer is free only when the tile before ends, so a step goes ahead of it.
-    bool resident_waits = S::RESIDENT_STAGES == 1 && tiles > 0;
-    if (!resident_waits) produce_resident(params, shared, tile, tiles);
+    bool resident_waits = loader == 0 && S::RESIDENT_STAGES == 1 && tiles > 0;
+    if (loader == 0 && !resident_waits) produce_resident(params, shared, tile, tiles);
     BlockIterator blocks = begin_blocks<PASS, S::ROWS, S::COLUMNS>(p, tile);
-    // The forward needs a step's v only with the next step's k, which so goes ahead of it.
-    Step before = {};
-    for (bool first = true; !(before.flags & LAST_STEP); steps++, first = resident_waits = false) {
-      const Step step = next_step<PASS, S::ROWS, S::COLUMNS>(p, tile, &blocks);
-      if (S::STAGES_BIAS) prefetch_bias<PASS>(params, tile, step);
-      produce_streamed<0>(params, shared, tile, step, steps);
-      if (resident_waits) produce_resident(params, shared, tile, tiles);
-#pragma unroll 1
-      for (int lag = PASS == FWD && !first; lag >= (PASS == FWD && !(step.flags & LAST_STEP));
-           lag--) {
-        if (lag == 0) before = step;
-        produce_streamed<1>(params, shared, tile, before, steps - lag);
+    int head = divide(tile.head, p.group);
+    Corner corner = {};
+    for (bool first = true, last = false;; first = resident_waits = false) {
+      const Corner before = corner;
+      const bool drains = S::LAGS && last;
+      if (!drains) {
+        const Step step = next_step<PASS, S::ROWS, S::COLUMNS>(p, tile, &blocks);
+        corner = streamed_corner<PASS>(params, tile, step), last = step.flags & LAST_STEP;
+        if (KEYS_RESIDENT) head = step.head;
+        produce_first(params, shared, tile, step, corner, head, steps++, loader);
+        if (S::STAGES_BIAS && loader == 0) prefetch_bias<PASS>(params, tile, step);
+        if (resident_waits) produce_resident(params, shared, tile, tiles);
       }
-      before = step;
+      if (!S::LAGS && !S::JOINT) produce_second(params, shared, corner, head, steps - 1, loader);
+      if (S::LAGS && !first)
+        produce_second(params, shared, before, head, steps - 2 + drains, loader);
+      if (S::LAGS ? drains : last) break;
     }
+    if (loader > 0) release(shared.tile_pipeline, tiles);
   }
 }
 
@@ -137,6 +163,7 @@ DEVICE void produce(const HopperParams &params, Shared<S> &shared) {
 struct Consumer {
   int warp;  // within the tile
   unsigned tiles, steps;
+  unsigned biases;  // FWD: counts the starts and the ends of its loads, so is odd during one
 };
 
 // The body of a kernel. consume(shared, tile, &consumer) handles a tile, counts its steps and, if
@@ -144,12 +171,15 @@ struct Consumer {
 template <typename S, typename Consume>
 DEVICE void run_pipeline(const HopperParams &params, Consume consume) {
   constexpr int WARPS = S::ROWS / 16;
+  const int extra_loaders = S::SHARES_LOADS ? params.extra_loaders : 0;
   Shared<S> &shared = *(Shared<S> *)dynamic_shared();
   if (threadIdx.x == 0) {
-    init_pipeline(shared.tile_pipeline, 1 + STEP_WRITERS, 32 * WARPS);
+    init_pipeline(shared.tile_pipeline, 1 + STEP_WRITERS, 32 * (WARPS + extra_loaders));
     init_pipeline(shared.resident_pipeline, 1, WARPS);
     init_pipeline(shared.step_pipeline, 1 + STEP_WRITERS + 32 * (S::PASS == BWD_DKDV), 32 * WARPS);
     init_pipeline(shared.second_pipeline, 1, WARPS);
+    for (int i = 0; S::PASS == FWD && params.problem.stages_bias && i < WARPS; i++)
+      mbarrier_init(shared_address(&shared.bias_barriers[i]), 1);
     fence_mbarrier_init();
     for (int i = 0; i <= S::NEEDS_DP; i++) prefetch_tensor_map(&params.resident[i]);
     for (int i = 0; i < 2; i++) prefetch_tensor_map(&params.streamed[i]);
@@ -159,11 +189,11 @@ DEVICE void run_pipeline(const HopperParams &params, Consume consume) {
   const int warp = uniform_warp_index();
   if (warp >= WARPS) {
     if constexpr (S::TRADES_REGISTERS) give_up_registers<S::PRODUCER_REGISTERS>();
-    if (warp == WARPS) produce(params, shared);
+    if (warp <= WARPS + extra_loaders) produce(params, shared, S::SHARES_LOADS ? warp - WARPS : 0);
     end_kernel(params.problem);
   } else {
     if constexpr (S::TRADES_REGISTERS) claim_registers<S::CONSUMER_REGISTERS>();
-    for (Consumer consumer = {warp, 0, 0};; consumer.tiles++) {
+    for (Consumer consumer = {warp, 0, 0, 0};; consumer.tiles++) {
       await(shared.tile_pipeline, consumer.tiles);
       const WorkTile &tile = shared.tiles[consumer.tiles % shared.TILE_STAGES];
       if (__shfl_sync(ALL_LANES, tile.row, 0) == NO_TILE) break;
@@ -292,7 +322,12 @@ static Status plan_mainloop(HopperParams *params, const Call *call, Grid *grid) 
   static_assert(BYTES <= 228 * 1024 / S::BLOCKS - 1024, "too much shared memory");
   *grid = {0, S::THREADS, BYTES, 0, true};
   TRY(plan_hopper(params, S::PASS, S::ROWS, S::COLUMNS, S::PANEL, S::BLOCKS, call, &grid->blocks));
-  return S::STAGES_BIAS ? map_bias(params, S::PASS == BWD_DKDV, S::COLUMNS) : OK;
+  // Each loader needs a part in every step, or it could fall a phase behind the ring.
+  const int parts = S::COLUMNS / (boxes_at_once(S::COLUMNS) * params->problem.box_rows);
+  if (S::SHARES_LOADS && given(&params->problem.a.page_table))
+    params->extra_loaders = (int)clamp64(parts, 1, 4) - 1;
+  params->problem.stages_bias &= S::STAGES_BIAS;
+  return plan_bias(params, S::PASS, S::COLUMNS);
 }
 
 }  // namespace attention

@@ -40,8 +40,9 @@ struct MaskTiles {
 // first. The last section may be larger than the others.
 struct Schedule {
   int tiles, items, sections;
-  Divisor tile_tokens, heads, section_items, section_batch_heads, last_batch_heads;
-  int *claimed;  // counts the items handed out after the first round; NULL for a fixed order
+  Divisor tile_tokens, inner, section_items, section_batch_heads, last_batch_heads;
+  bool batch_is_inner;  // batch-heads count through the batch first, and not through the heads
+  int *claimed;         // counts the items handed out after the first round; NULL for a fixed order
 };
 
 constexpr int BWD_COUNTERS = 3;
@@ -76,9 +77,11 @@ struct Params {
 
   int block_shift;            // log2(block)
   int mask_block, alignment;  // see block_iterator.cuh
+  int box_rows;               // of a streamed TMA load: a mask block, or its part within a page
   bool right_edge_only;       // a row sees each step from its first column on
   bool ragged;                // with cu_seqlens or key_lengths
   bool plain;                 // 16-bit operands, no soft cap, no ALiBi and a positive scale
+  bool bare_rows;             // the forward has no lse, sinks, dropout or split to end a row with
   bool stages_bias;           // the mask's rows are aligned vectors of q's dtype
   bool output_vectors[2];
 };
@@ -136,6 +139,11 @@ DEVICE int tile_rows(const Params &p, const WorkTile &t) {
   return PASS == FWD ? min(tokens, (int)p.schedule.tile_tokens.value) * (int)p.pack.value : tokens;
 }
 
+// offset_of, which takes fewer instructions for indices that have no sign.
+DEVICE int64_t row_of(const Tensor &x, unsigned batch, unsigned token, unsigned head) {
+  return offset_of(&x, batch, token, head);
+}
+
 // The index of a query in `delta`.
 DEVICE int64_t query_index(const Params &p, const WorkTile &t, int head, int row) {
   return (t.s.batch * p.a.q.shape[2] + head) * p.a.q.shape[1] + t.s.q_start + row;
@@ -155,26 +163,27 @@ template <typename T, Pass PASS, int N>
 DEVICE void store_output(const Params &p, const WorkTile &t, int warp, int output, int column,
                          const float *x, char *staging) {
   if (!writes_output(p, PASS, output)) return;
+  const auto destination = [&](const Tensor &out, int batch, int element_bytes) {
+    const int64_t offset = row_of(out, batch, side_start(t, KEYS_RESIDENT) + t.row, t.head);
+    return Destination{(char *)out.data + (offset + column) * element_bytes,
+                       out.stride[1],
+                       tile_rows<PASS>(p, t) - 16 * warp,
+                       (int)out.shape[3] - column,
+                       p.output_vectors[output],
+                       adds_output(p, PASS),
+                       16 * warp,
+                       PASS == FWD ? p.pack : BY_ONE,
+                       out.stride[2]};
+  };
+  const Tensor &out = *pass_output(p, PASS, output);
   const bool split = PASS != BWD_DQ && p.splits.value > 1;
-  const Tensor *out = PASS == FWD && split ? &p.partial_o : pass_output(p, PASS, output);
-  const int batch = PASS == FWD ? t.s.batch * (int)p.splits.value + t.split : t.s.batch;
-  const int64_t offset =
-      offset_of(out, batch, side_start(t, KEYS_RESIDENT) + t.row, t.head) + column;
-  Destination to = {(T *)out->data + offset,
-                    out->stride[1],
-                    tile_rows<PASS>(p, t) - 16 * warp,
-                    (int)out->shape[3] - column,
-                    p.output_vectors[output],
-                    adds_output(p, PASS),
-                    16 * warp,
-                    PASS == FWD ? p.pack : BY_ONE,
-                    out->stride[2]};
   if (is_f32<T> || RARELY(split)) {
-    to.data = (float *)out->data + offset;
+    const int batch = PASS == FWD ? t.s.batch * (int)p.splits.value + t.split : t.s.batch;
+    Destination to = destination(PASS == FWD && split ? p.partial_o : out, batch, sizeof(float));
     if (!is_f32<T>) to.add = false, to.vectors = true;  // scratch, whose rows are padded
     store_fragment_f32<N>(to, x);
   } else if constexpr (!is_f32<T>) {
-    store_fragment<T, N>(to, x, staging);
+    store_fragment<T, N>(destination(out, t.s.batch, sizeof(T)), x, staging);
   }
 }
 
@@ -206,6 +215,10 @@ constexpr int MAX_RESIDENT_HEAD = 256;     // larger heads take large_head_sm90
 constexpr int MAX_SINGLE_PASS_HEAD = 128;  // of bwd_sm90
 
 HOST_DEVICE int64_t widest_head(const Params &p) { return max64(p.a.k.shape[3], p.a.v.shape[3]); }
+// An additive mask for each head is most likely a bias. Others mostly hide keys.
+HOST_DEVICE bool is_likely_biased(const Params &p) {
+  return p.a.mask.dtype != BOOL && p.a.mask.stride[1] != 0;
+}
 HOST_DEVICE bool has_large_head(const Params &p) { return widest_head(p) > MAX_RESIDENT_HEAD; }
 
 }  // namespace attention

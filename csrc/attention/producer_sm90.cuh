@@ -60,10 +60,13 @@ DEVICE Step read_step(const SharedStep &from) {
 }
 
 struct HopperParams {
-  TensorMap resident[2], streamed[2], bias;
+  TensorMap resident[2], streamed[2];
+  TensorMap bias[2];  // in boxes of a whole step, and in those of a warp's forward loads
   Params problem;
   int entry_rows[2];  // with key_lengths: how many rows apart the entries of k, and of v, start
+  int extra_loaders;  // FWD: warps that share the loads of small pages with the producer
   bool prefetches_bias;
+  bool gathers_bias;  // the mask may hold biases that are not staged
 };
 
 // Kernels start while the previous one drains. An independent one waits for it only at the end,
@@ -82,31 +85,35 @@ HOST_DEVICE bool has_packed_maps(const Params &p, bool keys) {
   return keys ? p.ragged : given(&p.a.cu_q);
 }
 
-// Where a box starts in its map.
+// Where a box starts in the maps of a side's two operands.
 struct Corner {
-  int outer, row;
+  int outer[2], row;
 };
 
-DEVICE Corner corner_of(const HopperParams &params, const WorkTile &t, bool keys, int operand,
-                        int row) {
-  if (!has_packed_maps(params.problem, keys)) return {t.s.batch, row};
-  const int length = side_length(t, keys),
-            entry = keys ? t.s.batch * params.entry_rows[operand] : 0;
-  return {entry + side_start(t, keys) + length, PACKED_ROWS - length + row};
+DEVICE Corner packed_corner(const HopperParams &params, int entry, int start, int length, int row) {
+  return {{entry * params.entry_rows[0] + start + length,
+           entry * params.entry_rows[1] + start + length},
+          PACKED_ROWS - length + row};
 }
 
-template <typename Tile>
-DEVICE void load_box(Tile to, const TensorMap *map, uint32_t full, bool packed, Corner corner,
-                     int head, int column, bool evict_first = false) {
-  if (!elect_one()) return;
+DEVICE Corner corner_of(const HopperParams &params, const WorkTile &t, bool keys, int row) {
+  if (!has_packed_maps(params.problem, keys)) return {{t.s.batch, t.s.batch}, row};
+  return packed_corner(params, keys ? t.s.batch : 0, side_start(t, keys), side_length(t, keys),
+                       row);
+}
+
+// One thread starts the loads of a box of rows, in every panel.
+template <bool PACKED, typename Tile>
+DEVICE void load_box(Tile to, const TensorMap *map, uint32_t full, int outer, int row, int head,
+                     int column, bool evict_first = false) {
 #pragma unroll
   for (int panel = 0; panel < Tile::PANELS; panel++) {
-    if (packed) {
-      tma_load_packed(to.address, map, full, corner.outer, corner.row, head, column);
+    if (PACKED) {
+      tma_load_packed(to.address, map, full, outer, row, head, column);
     } else if (evict_first) {
-      tma_load_evict_first(to.address, map, full, corner.outer, corner.row, head, column);
+      tma_load_evict_first(to.address, map, full, outer, row, head, column);
     } else {
-      tma_load(to.address, map, full, corner.outer, corner.row, head, column);
+      tma_load(to.address, map, full, outer, row, head, column);
     }
     to.address += Tile::PANEL_BYTES, column += Tile::PANEL;
   }
@@ -119,45 +126,77 @@ template <Pass PASS, typename Tile>
 DEVICE void load_resident(const HopperParams &params, const WorkTile &t, int operand, int column,
                           Tile to, uint32_t full, bool evict_first = false) {
   const Params &p = params.problem;
-  load_box(to, &params.resident[operand], full, has_packed_maps(p, KEYS_RESIDENT),
-           corner_of(params, t, KEYS_RESIDENT, operand, t.row), resident_head<PASS>(p, t), column,
-           evict_first);
+  const Corner corner = corner_of(params, t, KEYS_RESIDENT, t.row);
+  const int outer = operand ? corner.outer[1] : corner.outer[0], head = resident_head<PASS>(p, t);
+  if (!elect_one()) return;
+  WITH_BOOL(PACKED, has_packed_maps(p, KEYS_RESIDENT),
+            load_box<PACKED>(to, &params.resident[operand], full, outer, corner.row, head, column,
+                             evict_first));
 }
 
-// That of the lane's cell. In a paged cache, each mask block is a sequence of its own to the map.
+// That of the lane's cell. In a paged cache, each box is a sequence of its own to the map.
 template <Pass PASS>
-DEVICE Corner streamed_corner(const HopperParams &params, const WorkTile &t, const Step &step,
-                              int operand) {
+DEVICE Corner streamed_corner(const HopperParams &params, const WorkTile &t, const Step &step) {
   const Params &p = params.problem;
   if (PASS != FWD || !RARELY(given(&p.a.page_table)))
-    return corner_of(params, t, !KEYS_RESIDENT, operand, step.start);
+    return corner_of(params, t, !KEYS_RESIDENT, step.start);
   const PagedRow at = find_page(p, t, step);
-  const int length = min(max(t.s.k_length - step.start, 0), p.mask_block);
-  return {at.page * params.entry_rows[operand] + at.row + length, PACKED_ROWS - length};
+  return packed_corner(params, at.page, at.row, min(max(t.s.k_length - step.start, 0), p.box_rows),
+                       0);
 }
 
-template <Pass PASS, typename Tile>
-DEVICE void load_streamed(const HopperParams &params, const Step &step, Corner own, int operand,
-                          int column, Tile to, uint32_t full) {
-  const Params &p = params.problem;
-  const int head = streamed_head<PASS>(p, step);
-#pragma unroll 1
-  for (unsigned row = 0; row < Tile::ROWS; row += p.mask_block) {
-    const Corner corner = {__shfl_sync(ALL_LANES, own.outer, row / CELL * 4),
-                           __shfl_sync(ALL_LANES, own.row, row / CELL * 4)};
-    load_box(from_row(to, row), &params.streamed[operand], full, has_packed_maps(p, !KEYS_RESIDENT),
-             corner, head, column);
+constexpr HOST_DEVICE int boxes_at_once(int columns) { return columns % 32 ? 1 : 2; }
+
+// Starts BOXES boxes from `first` on. Going round a loop for each small box would be slow.
+template <int BOXES, bool PACKED, typename Tile>
+DEVICE void load_boxes(Tile to, const TensorMap *map, uint32_t full, int outer, int row, int head,
+                       int column, unsigned first, unsigned box_rows) {
+  int outers[BOXES], rows[BOXES];
+#pragma unroll
+  for (int i = 0; i < BOXES; i++) {
+    const int lane = (int)(first + i * box_rows) / (CELL / 4);
+    outers[i] = PACKED ? __shfl_sync(ALL_LANES, outer, lane) : outer;
+    rows[i] = __shfl_sync(ALL_LANES, row, lane);
+  }
+  if (!elect_one()) return;
+#pragma unroll
+  for (int i = 0; i < BOXES; i++) {
+    load_box<PACKED>(from_row(to, first + i * box_rows), map, full, outers[i], rows[i], head,
+                     column);
   }
 }
 
-// The producer runs ahead, so the consumers' fetch_bias finds the step's bias in L2.
+// `head` is streamed_head's. Several loaders take turns at the boxes.
+template <Pass PASS, typename Tile>
+DEVICE void load_streamed(const HopperParams &params, Corner own, int head, int operand, int column,
+                          Tile to, uint32_t full, int loader = 0) {
+  const Params &p = params.problem;
+  const TensorMap *map = &params.streamed[operand];
+  const int outer = operand ? own.outer[1] : own.outer[0];
+  const bool packed = has_packed_maps(p, !KEYS_RESIDENT);
+  if (!RARELY(p.box_rows < Tile::ROWS)) {
+    return WITH_BOOL(PACKED, packed,
+                     load_boxes<1, PACKED>(to, map, full, outer, own.row, head, column, 0, 0));
+  }
+  constexpr int BOXES = boxes_at_once(Tile::ROWS);
+  const unsigned rows = BOXES * p.box_rows,
+                 stride = PASS == FWD ? (1 + params.extra_loaders) * rows : rows;
+#pragma unroll 1
+  for (unsigned first = loader * rows; first < Tile::ROWS; first += stride) {
+    WITH_BOOL(
+        PACKED, packed,
+        load_boxes<BOXES, PACKED>(to, map, full, outer, own.row, head, column, first, p.box_rows));
+  }
+}
+
+// The producer runs ahead, so the consumers find the step's bias in L2.
 template <Pass PASS>
 DEVICE void prefetch_bias(const HopperParams &params, const WorkTile &t, const Step &step) {
   if (!RARELY(step.flags & SOME_BIASED) || !params.prefetches_bias) return;
   const int64_t *stride = params.problem.a.mask.stride;
   const int start = cell_start(step, 0);
   if (elect_one()) {
-    tma_prefetch(&params.bias, stride[0] ? t.s.batch : 0, stride[1] ? step.head : 0,
+    tma_prefetch(&params.bias[0], stride[0] ? t.s.batch : 0, stride[1] ? step.head : 0,
                  KEYS_RESIDENT ? start : t.row, KEYS_RESIDENT ? t.row : start);
   }
 }
@@ -174,15 +213,20 @@ static Status map_operand(HopperParams *params, TensorMap *map, bool keys, int o
   return make_packed_tensor_map(map, &t, box, 2 * panel);
 }
 
-static inline Status map_bias(HopperParams *params, bool keys, int columns) {
-  const Params &p = params->problem;
-  Tensor mask = p.a.mask;
-  params->prefetches_bias = p.stages_bias && mask.stride[2] != 0 && tma_can_address(&mask);
-  if (!params->prefetches_bias) return OK;
-  for (int d = 0; d < 2; d++) mask.shape[d] = mask.stride[d] ? mask.shape[d] : 1;
-  const int tokens = (int)p.schedule.tile_tokens.value;
-  const int box[4] = {1, 1, keys ? columns : tokens, keys ? tokens : columns};
-  return make_tensor_map(&params->bias, &mask, box, 0);
+static inline Status plan_bias(HopperParams *params, Pass pass, int columns) {
+  Params *p = &params->problem;
+  Tensor mask = p->a.mask;
+  for (int d = 0; d < 3; d++) mask.shape[d] = mask.stride[d] ? mask.shape[d] : 1;
+  const bool mapped = p->stages_bias && tma_can_address(&mask), keys = pass == BWD_DKDV;
+  if (pass == FWD) p->stages_bias = mapped;
+  params->gathers_bias = given(&mask) && !mapped && (mask.dtype != BOOL || given(&p->a.cu_q));
+  if (!mapped) return OK;
+  params->prefetches_bias = mask.stride[2] != 0;
+  const int tokens = (int)p->schedule.tile_tokens.value, panel = bias_panel(*p, columns);
+  const int step_box[4] = {1, 1, keys ? columns : tokens, keys ? tokens : columns};
+  const int warp_box[4] = {1, 1, CELL, panel};
+  TRY(make_tensor_map(&params->bias[0], &mask, step_box, 0));
+  return pass == FWD ? make_tensor_map(&params->bias[1], &mask, warp_box, 2 * panel) : OK;
 }
 
 // Fills in the maps and the schedule, and gives the number of blocks.
@@ -193,7 +237,7 @@ static Status plan_hopper(HopperParams *params, Pass pass, int rows, int columns
   TRY(plan_schedule(p, pass, rows, columns, call));
   Schedule *order = &p->schedule;
   for (int operand = 0; operand < 2; operand++) {
-    TRY(map_operand(params, &params->streamed[operand], !keys, operand, p->mask_block, 1, panel));
+    TRY(map_operand(params, &params->streamed[operand], !keys, operand, p->box_rows, 1, panel));
     if (pass == FWD && operand == 1) break;
     TRY(map_operand(params, &params->resident[operand], keys, operand, order->tile_tokens.value,
                     p->pack.value, panel));

@@ -70,7 +70,7 @@ static inline Status divide_forward(Params *p, int rows, int columns, int slots,
     if (time < 0.97 * best) best = time, splits = n;
   }
   if (splits == 1) return OK;
-  p->splits = make_divisor(splits);
+  p->splits = make_divisor(splits), p->bare_rows = false;
   const int64_t *o = p->a.o.shape, shape[4] = {o[0] * splits, o[1], o[2], o[3]};
   const int64_t bytes = plan_tensor(F32, 4, shape, &p->partial_o);
   TRY(scratch(call, bytes + shape[0] * o[1] * o[2] * (int64_t)sizeof(float2), &p->partial_o.data));
@@ -93,9 +93,14 @@ static inline Status plan_schedule(Params *p, Pass pass, int rows, int columns, 
   const int64_t head_bytes =
       (int64_t)side_rows(*p, !keys) * (a.k.shape[3] + a.v.shape[3]) * dtype_size(a.k.dtype);
   const int64_t heads_cached = max64(SECTION_BYTES / max64(head_bytes, 1), 1);
-  const int64_t section =
-      min64(keys ? max64(heads_cached / p->split_heads, 1) : heads_cached * (heads / a.k.shape[2]),
-            batch_heads);
+  // The batch's entries should read a large bias that they share at the same time.
+  const double scores = (double)a.keys * (double)(a.q.shape[1] * a.q.shape[2]);
+  const bool by_batch = is_likely_biased(*p) && a.mask.stride[0] == 0 && a.mask.stride[2] != 0 &&
+                        a.q.shape[0] > 1 && scores > 2 * SECTION_BYTES;
+  const int64_t sharing = keys || by_batch ? 1 : heads / a.k.shape[2];
+  int64_t section = max64(heads_cached * sharing / (keys ? p->split_heads : 1), 1);
+  if (by_batch) section = max64(section, min64(a.q.shape[0], 4));
+  section = min64(section, batch_heads);
   // The last section needs enough tiles for the short ones to even out the long ones. Large heads
   // lose more to the cache than that gains.
   const int64_t last_items = (has_large_head(*p) ? 128 : 256) * call->multiprocessors / rows;
@@ -105,19 +110,20 @@ static inline Status plan_schedule(Params *p, Pass pass, int rows, int columns, 
                  (int)(tiles * batch_heads),
                  (int)sections,
                  make_divisor(tokens),
-                 make_divisor(heads),
+                 make_divisor(by_batch ? a.q.shape[0] : heads),
                  make_divisor(section * tiles),
                  make_divisor(section),
                  make_divisor(batch_heads - (sections - 1) * section),
+                 by_batch,
                  nullptr};
 
-  // A mask block lies within one block of the pattern and one page.
-  const int cuts =
-      (given(&a.pattern) ? (int)a.block : 0) | (given(&a.page_table) ? p->page.value : 0);
-  p->mask_block = cuts ? (cuts | columns) & -(cuts | columns) : columns;
+  const auto common_power = [](int x, int y) { return (x | y) & -(x | y); };
+  const bool paged = given(&a.page_table);
+  p->mask_block = given(&a.pattern) ? common_power((int)a.block, columns) : columns;
+  p->box_rows = paged ? common_power((int)p->page.value, p->mask_block) : p->mask_block;
   p->right_edge_only = a.left >= UNBOUNDED && a.pool == 1 && p->mask_block == columns;
-  const bool anywhere = pass == FWD && !cuts && !given(&a.mask);
-  p->alignment = anywhere ? CELL : p->mask_block & -p->mask_block;
+  const bool anywhere = pass == FWD && !given(&a.pattern) && !given(&a.mask);
+  p->alignment = !anywhere ? p->mask_block & -p->mask_block : paged ? p->box_rows : CELL;
   return OK;
 }
 
@@ -148,7 +154,9 @@ DEVICE bool find_tile(const Params &p, int item, WorkTile *tile) {
   const int batch_head =
       section * order.section_batch_heads.value + rest - rank * batch_heads.value;
   const int number = KEYS_RESIDENT ? rank : order.tiles - 1 - rank;
-  const int batch = divide(batch_head, order.heads), head = batch_head - batch * order.heads.value;
+  const int outer = divide(batch_head, order.inner), inner = batch_head - outer * order.inner.value;
+  const int batch = order.batch_is_inner ? inner : outer,
+            head = order.batch_is_inner ? outer : inner;
   const int unsplit = PASS == FWD ? divide(head, p.splits) : head, queries = side_rows(p, false);
   *tile = {{batch, 0, queries, 0, side_rows(p, true), (int)p.a.tokens - queries},
            batch,

@@ -52,8 +52,13 @@ DEVICE bool is_staged(const Params &p, ScoreTile at) {
   return at.stages_bias && RARELY(at.step.flags & SOME_BIASED) && p.stages_bias;
 }
 
-// Starts the copy of a step's bias, if it can be staged. This goes before make_logits, best while
-// the step's products run.
+// The forward's bias comes by TMA, in panels of this many keys. Gathered cells come one by one.
+HOST_DEVICE int bias_panel(const Params &p, int columns) {
+  return p.mask_block < columns ? CELL : 64;
+}
+
+// Starts the copy of a backward step's bias, if it can be staged. This goes before make_logits,
+// best while the step's products run.
 template <Pass PASS, int N>
 DEVICE void fetch_bias(const Params &p, ScoreTile at) {
   using Tile = BiasTile<PASS, N>;
@@ -80,66 +85,82 @@ DEVICE void fetch_bias(const Params &p, ScoreTile at) {
 }
 
 template <typename T, Pass PASS, int COUNT>
-DEVICE void add_staged_bias(ScoreTile at, float (&s)[COUNT]) {
+DEVICE void add_staged_bias(const Params &p, ScoreTile at, float (&s)[COUNT], float scale) {
   using Tile = BiasTile<PASS, 2 * COUNT>;
   const int lane = lane_index();
-  copy_async_wait<0>();
-  __syncwarp();
+  const bool narrow = PASS == FWD && bias_panel(p, 2 * COUNT) == CELL;
+  int row = lane % 16;
+  if (PASS == FWD) {  // a row for each token, or one for all
+    row = divide(16 * at.warp + row, p.pack) - divide(16 * at.warp, p.pack);
+    if (p.a.mask.stride[2] == 0) row = 0;
+  } else {
+    copy_async_wait<0>();
+    __syncwarp();
+  }
+  const uint32_t first = narrow ? swizzled<2 * CELL>(row, lane / 16) : swizzled(row, lane / 16);
+  const uint32_t cell_bytes = narrow ? 2 * CELL * CELL : 2 * CELL;
 #pragma unroll
   for (int cell = 0; cell < COUNT / 8; cell++) {
+    const uint32_t offset =
+        KEYS_RESIDENT ? vector_offset<Tile>(CELL * cell + lane / 16 * 8 + lane % 8, lane / 8 % 2)
+                      : cell / 4 * Tile::PANEL_BYTES + (first ^ cell % 4 * cell_bytes);
     uint32_t pairs[4];
-    load_matrices<KEYS_RESIDENT>(
-        pairs, shared_address(at.staging) +
-                   (KEYS_RESIDENT
-                        ? vector_offset<Tile>(CELL * cell + lane / 16 * 8 + lane % 8, lane / 8 % 2)
-                        : vector_offset<Tile>(lane % 16, 2 * cell + lane / 16)));
+    load_matrices<KEYS_RESIDENT>(pairs, shared_address(at.staging) + offset);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const float2 bias = unpack_pair<T>(pairs[i]);
-      s[8 * cell + 2 * i] += bias.x, s[8 * cell + 2 * i + 1] += bias.y;
+      float *pair = s + 8 * cell + 2 * i;
+      pair[0] = fmaf(pair[0], scale, bias.x), pair[1] = fmaf(pair[1], scale, bias.y);
     }
   }
+}
+
+DEVICE float as_bias(Dtype dtype, uint32_t bits) {
+  const float half = unpack_pair<f16>(bits).x, flag = bits ? 0 : -INFINITY;
+  const float wide = __uint_as_float(bits << (dtype == BF16 ? 16 : 0));
+  return dtype == F16 ? half : dtype == BOOL ? flag : wide;
 }
 
 // For any dtype and strides. Unrolled, this would be most of a kernel's code and decide its
 // register count, so the terms go through local memory. Padding reads entries that exist.
 template <Pass PASS, int COUNT>
-DEVICE void add_any_bias(const Params &p, ScoreTile at, float (&s)[COUNT]) {
+DEVICE void gather_bias(const Params &p, ScoreTile at, float4 (&terms)[COUNT]) {
   const Tensor *mask = &p.a.mask;
   const WorkTile &t = at.tile;
-  const int64_t row_step = mask->stride[KEYS_RESIDENT ? 3 : 2],
-                column_step = mask->stride[KEYS_RESIDENT ? 2 : 3];
+  const int size = dtype_size(mask->dtype), last = side_length(t, !KEYS_RESIDENT) - 1;
+  const int64_t row_step = mask->stride[KEYS_RESIDENT ? 3 : 2] * size,
+                column_step = mask->stride[KEYS_RESIDENT ? 2 : 3] * size;
   const int64_t corner =
       offset_of(mask, t.s.batch, at.step.head, t.s.q_start) + t.s.k_start * mask->stride[3];
-  const int64_t rows[2] = {corner + lane_token<PASS>(p, at, 0) * row_step,
-                           corner + lane_token<PASS>(p, at, 1) * row_step};
-  const int last = side_length(t, !KEYS_RESIDENT) - 1;
-  float4 terms[COUNT / 4];
+  const char *first_row = (const char *)mask->data + corner * size;
+  const char *rows[2] = {first_row + lane_token<PASS>(p, at, 0) * row_step,
+                         first_row + lane_token<PASS>(p, at, 1) * row_step};
 #pragma unroll 1
-  for (int n = 0; n < COUNT / 4; n++) {
-    const int first = cell_start(at.step, n / 2) + fragment_column(n % 2 * 4);
-    float four[4];
+  for (int n = 0; n < COUNT; n++) {
+    const unsigned first = cell_start(at.step, n / 2) + fragment_column(n % 2 * 4);
+    uint32_t bits[4];  // all four are asked for before one is used
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      const int64_t offset =
-          rows[i / 2] + min((unsigned)first + i % 2, (unsigned)last) * column_step;
-      four[i] = mask->dtype != BOOL                  ? load_float(mask, offset)
-                : ((const bool *)mask->data)[offset] ? 0
-                                                     : -INFINITY;
+      const char *entry = rows[i / 2] + min(first + i % 2, (unsigned)last) * column_step;
+      bits[i] = size == 4   ? *(const uint32_t *)entry
+                : size == 2 ? *(const uint16_t *)entry
+                            : *(const uint8_t *)entry;
     }
-    terms[n] = make_float4(four[0], four[1], four[2], four[3]);
-  }
-#pragma unroll
-  for (int i = 0; i < COUNT; i += 4) {
-    const float4 four = terms[i / 4];
-    s[i] += four.x, s[i + 1] += four.y, s[i + 2] += four.z, s[i + 3] += four.w;
+    terms[n] = make_float4(as_bias(mask->dtype, bits[0]), as_bias(mask->dtype, bits[1]),
+                           as_bias(mask->dtype, bits[2]), as_bias(mask->dtype, bits[3]));
   }
 }
 
 // Turns products into logits, rounded alike in every pass. `gradient`, if given, is multiplied by
-// the cap's derivative.
+// the cap's derivative. `gathered` is for a caller that has already run gather_bias.
 template <typename T, Pass PASS, int COUNT>
-DEVICE void make_logits(const Params &p, ScoreTile at, float (&s)[COUNT], float *gradient) {
+DEVICE void make_logits(const Params &p, ScoreTile at, float (&s)[COUNT], float *gradient,
+                        const float4 *gathered = nullptr) {
+  const bool biased = at.step.flags & SOME_BIASED, staged = !is_f32<T> && is_staged(p, at);
+  float4 own[COUNT / 4];
+  if (!gathered && RARELY(biased && !staged)) gather_bias<PASS>(p, at, own);
+  const float4 *terms = gathered ? gathered : own;
+  float scale = 1;  // what is left of it for the bias's FMA
   if (p.softcap > 0) {
     const float inner = __fdividef(p.scale, p.softcap);
 #pragma unroll
@@ -148,15 +169,23 @@ DEVICE void make_logits(const Params &p, ScoreTile at, float (&s)[COUNT], float 
       s[i] = __fmul_rn(p.softcap, t);
       if (gradient) gradient[i] *= 1 - t * t;
     }
+  } else if (biased && !given(&p.a.slopes)) {
+    scale = p.scale;
   } else {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) s[i] = __fmul_rn(s[i], p.scale);
   }
   if (given(&p.a.slopes)) add_alibi<PASS>(p, at, s);
   if constexpr (!is_f32<T>) {
-    if (is_staged(p, at)) return add_staged_bias<T, PASS>(at, s);
+    if (staged) return add_staged_bias<T, PASS>(p, at, s, scale);
   }
-  if (at.step.flags & SOME_BIASED) add_any_bias<PASS>(p, at, s);
+  if (!biased) return;
+#pragma unroll
+  for (int i = 0; i < COUNT; i += 4) {
+    const float4 four = terms[i / 4];
+    s[i] = fmaf(s[i], scale, four.x), s[i + 1] = fmaf(s[i + 1], scale, four.y);
+    s[i + 2] = fmaf(s[i + 2], scale, four.z), s[i + 3] = fmaf(s[i + 3], scale, four.w);
+  }
 }
 
 }  // namespace attention

@@ -10,10 +10,10 @@ namespace attention {
 // Readies a step's products for the softmax, and returns what they must still be multiplied by.
 template <typename T, int COUNT>
 DEVICE float prepare_scores(const Params &p, ScoreTile at, Visible visible, float (&s)[COUNT]) {
-  const bool plain = is_plain(p, at.step);
-  if (RARELY(!plain)) make_logits<T, FWD>(p, at, s, nullptr);
+  float scale = p.scale;
+  if (RARELY(!is_plain(p, at.step))) make_logits<T, FWD>(p, at, s, nullptr), scale = 1;
   hide(s, at.step, visible, -INFINITY);
-  return plain ? p.scale : 1;
+  return scale;
 }
 
 // Then turns them into weights, relative to the row max that they update.
@@ -38,10 +38,9 @@ DEVICE float finish_row(const Params &p, int batch, int token, int head, float m
     sum = sum * shrink + fast_exp2((sink - joint) * LOG2_E), max = joint;
   }
   const SoftmaxResult result = softmax_result(max, sum);
-  if (store && given(&a.lse))
-    ((float *)a.lse.data)[offset_of(&a.lse, batch, token, head)] = result.lse;
+  if (store && given(&a.lse)) ((float *)a.lse.data)[row_of(a.lse, batch, token, head)] = result.lse;
   if (store && given(&a.lse_correction)) {
-    store_float(&a.lse_correction, offset_of(&a.lse_correction, batch, token, head),
+    store_float(&a.lse_correction, row_of(a.lse_correction, batch, token, head),
                 fast_exp2(result.residual * -LOG2_E));
   }
   return result.inverse_sum * shrink * p.keep_factor;
@@ -57,13 +56,18 @@ HOST_DEVICE int64_t partial_row(const Params &p, int64_t batch, int split, int t
 DEVICE void finish_rows(const Params &p, const WorkTile &t, int warp, const OnlineSoftmax &state,
                         bool store, float *factors) {
   const float sums[2] = {warp_sum<4>(state.sum[0]), warp_sum<4>(state.sum[1])};
+  if (p.bare_rows) {
+#pragma unroll
+    for (int h = 0; h < 2; h++) factors[h] = softmax_result(0, sums[h]).inverse_sum;
+    return;
+  }
   const int half = lane_index() % 2;  // the four lanes that share two rows finish one each
   const float max = half ? state.max[1] : state.max[0], sum = half ? sums[1] : sums[0];
   const int row = lane_row(warp, half), head = row_head(p, t, row);
   const int token = t.s.q_start + row_token<FWD>(p, t, row);
-  const bool writes = store && lane_index() % 4 < 2 && row < tile_rows<FWD>(p, t);
+  const bool writes = store & (lane_index() % 4 < 2) & (row < tile_rows<FWD>(p, t));
   float factor = 1;
-  if (p.splits.value == 1) {
+  if (!RARELY(p.splits.value > 1)) {
     factor = finish_row(p, t.s.batch, token, head, max, sum, writes);
   } else if (writes) {
     p.partial_rows[partial_row(p, t.s.batch, t.split, token, head)] = make_float2(max, sum);

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.attention.helpers import HEAD_SIZES, additive, check, offsets, qkv
+from tests.attention.helpers import HEAD_SIZES, additive, check, offsets, qkv, random_layout
 
 BF16, F32 = torch.bfloat16, torch.float32
 
@@ -24,6 +24,21 @@ def test_aligned_rows_that_end_among_nans(device, size, shape):
     bias = torch.full((*shape, 160), torch.nan, dtype=torch.float16, device=device)[..., :139]
     bias.copy_(torch.randn(bias.shape))
     check(*qkv(device, torch.float16, 70, 139, size=size, batch=2), learned_mask=bias)
+
+
+@pytest.mark.parametrize("size", [32, 64, 128])
+@pytest.mark.parametrize("kind", ["unaligned", "transposed", "shared", "patchy", "layout"])
+def test_the_ways_in_which_a_bias_is_staged(device, size, kind):
+    """From a copy, for packed heads, between steps without one, and for gathered blocks."""
+    keys = 523 if kind == "unaligned" else 520
+    bias = torch.randn(1 if kind == "shared" else 3, 100, keys).to(device, BF16)
+    if kind == "transposed":
+        bias = bias.mT.contiguous().mT
+    if kind == "patchy":
+        bias[0, :, :128] = bias[1, :, 128:256] = bias[2, :, 256:] = 0
+    options = {"layout": random_layout(3, 100, keys, 16, 0.15)} if kind == "layout" else {}
+    inputs = qkv(device, BF16, 100, keys, size=size, heads=3, kv_heads=1)
+    check(*inputs, mask=bias, **options)
 
 
 KEPT = {"left": slice(150, None), "right": slice(None, 100), "both": slice(70, 190)}

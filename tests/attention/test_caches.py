@@ -33,6 +33,14 @@ def test_head_sizes(device, deterministic, page, size, v_size):
     check(q, k, v, causal=True, return_lse=True, **options)
 
 
+@pytest.mark.parametrize(("size", "page"), [(64, 16), (128, 16), (128, 32), (256, 16)])
+def test_a_prefill_on_small_pages(device, size, page):
+    """Several warps share the loads, for more steps than the ring has stages."""
+    q, k, v = qkv(device, BF16, 200, 700, size=size, heads=2, kv_heads=1, batch=2)
+    k, v, options = paged(k, v, [700, 333], page)
+    check(q, k, v, causal=True, window=(530, 0), **options)
+
+
 @pytest.mark.parametrize("page", [None, 16])
 @pytest.mark.parametrize("size", [20, 64])
 def test_dtypes_and_lengths_at_the_edges_of_tiles(device, dtype, page, size):
