@@ -40,10 +40,6 @@ DEVICE bool outgrows_cache(const Params &p) {
   return p.stash_vectors > STEP_VECTORS<PASS>;
 }
 
-DEVICE uint4 load_stash(const uint4 *from, bool streaming) {
-  return streaming ? __ldcs(from) : __ldcg(from);
-}
-
 HOST_DEVICE int operand_width(const Params &p, int operand) {
   return (int)side_operand(p, true, operand)->shape[3];
 }
@@ -159,19 +155,39 @@ DEVICE void multiply_panels(float (&x)[COLUMNS / 2], Shared &shared, int warp, i
   hold_registers(x);
 }
 
-template <typename T>
-DEVICE void stash_weights(uint4 *to, const float *x, bool streaming) {
+// A step's weights for one output, and in FWD its factors.
+template <Pass PASS>
+struct Weights {
+  static constexpr int COUNT = WEIGHT_VECTORS + (PASS == FWD);
+  uint4 vectors[COUNT];
+};
+
+template <typename T, Pass PASS>
+DEVICE void pack_weights(Weights<PASS> *to, const float *x) {
 #pragma unroll
-  for (int i = 0; i < WEIGHT_VECTORS; i++) {
-    const uint4 vector = pack_vector<T>(x + 8 * i);
-    streaming ? __stcs(to + i * CONSUMERS, vector) : __stcg(to + i * CONSUMERS, vector);
-  }
+  for (int i = 0; i < WEIGHT_VECTORS; i++) to->vectors[i] = pack_vector<T>(x + 8 * i);
 }
 
-// The first sweep's work on one step. Returns the step's flags.
+template <Pass PASS>
+DEVICE void stash_weights(uint4 *to, const Weights<PASS> &from, bool streaming) {
+#pragma unroll
+  for (int i = 0; i < from.COUNT; i++, to += CONSUMERS)
+    streaming ? __stcs(to, from.vectors[i]) : __stcg(to, from.vectors[i]);
+}
+
+template <Pass PASS>
+DEVICE void load_weights(Weights<PASS> *to, const uint4 *from, bool streaming) {
+#pragma unroll
+  for (int i = 0; i < to->COUNT; i++, from += CONSUMERS)
+    to->vectors[i] = streaming ? __ldcs(from) : __ldcg(from);
+}
+
+// The first sweep's work on one step. Leaves the weights of the pass's first output in `weights`,
+// and returns the step's flags.
 template <typename T, Pass PASS>
-DEVICE int stash_step(const Params &p, Shared &shared, const WorkTile &tile, int warp,
-                      OnlineSoftmax *softmax, Statistics *stats, uint4 *stash, Counts *counts) {
+DEVICE int weigh_step(const Params &p, Shared &shared, const WorkTile &tile, int warp,
+                      OnlineSoftmax *softmax, Statistics *stats, uint4 *stash,
+                      Weights<PASS> *weights, Counts *counts) {
   float s[COLUMNS / 2] = {}, dp[COLUMNS / 2] = {};
   multiply_panels<T>(s, shared, warp, score_panels<PASS>(p, 0), counts);
   if (PASS != FWD && score_panels<PASS>(p, 1) > 0) {
@@ -185,16 +201,18 @@ DEVICE int stash_step(const Params &p, Shared &shared, const WorkTile &tile, int
   if constexpr (PASS == FWD) {
     release(shared.ring, counts->slots - 1);
     weigh_scores<T>(p, at, prepare_scores<T>(p, at, visible, s), softmax, s);
-    stash_weights<T>(stash, s, outgrows_cache<PASS>(p));
+    pack_weights<T>(weights, s);
     const float *factors = softmax->rescale;
-    __stcg(stash + WEIGHT_VECTORS * CONSUMERS,
-           make_uint4(__float_as_uint(factors[0]), __float_as_uint(factors[1]), 0, 0));
+    weights->vectors[WEIGHT_VECTORS] =
+        make_uint4(__float_as_uint(factors[0]), __float_as_uint(factors[1]), 0, 0);
   } else {
     differentiate_step<T, PASS>(p, at, visible, *stats, s, dp);
     release(shared.ring, counts->slots - 1);
-    stash_weights<T>(stash, dp, outgrows_cache<PASS>(p));
-    if (KEYS_RESIDENT)
-      stash_weights<T>(stash + WEIGHT_VECTORS * CONSUMERS, s, outgrows_cache<PASS>(p));
+    if (KEYS_RESIDENT) {
+      pack_weights<T>(weights, s);
+      stash_weights(stash + WEIGHT_VECTORS * CONSUMERS, *weights, outgrows_cache<PASS>(p));
+    }
+    pack_weights<T>(weights, dp);
   }
   return step.flags;
 }
@@ -202,24 +220,19 @@ DEVICE int stash_step(const Params &p, Shared &shared, const WorkTile &tile, int
 // out += the stashed weights times one or two halves of a slice of a streamed operand.
 template <typename T, Pass PASS>
 DEVICE void replay_batch(float (&out)[2][HALF / 2], Shared &shared, const uint4 *stash, int steps,
-                         bool both_halves, Counts *counts, bool streaming) {
-  constexpr int VECTORS = WEIGHT_VECTORS + (PASS == FWD);
-  uint4 ahead[VECTORS];
-#pragma unroll
-  for (int i = 0; i < VECTORS; i++) ahead[i] = load_stash(stash + i * CONSUMERS, streaming);
+                         Weights<PASS> *ahead, bool both_halves, Counts *counts, bool streaming) {
+  if (KEYS_RESIDENT || steps > 1) load_weights(ahead, stash, streaming);
 #pragma unroll 1
   for (int n = 1; n <= steps; n++) {
     Operand<T, COLUMNS> weights;
-    memcpy(weights.words, ahead, sizeof weights);
+    memcpy(weights.words, ahead->vectors, sizeof weights);
     if constexpr (PASS == FWD) {
-      const float factors[2] = {__uint_as_float(ahead[VECTORS - 1].x),
-                                __uint_as_float(ahead[VECTORS - 1].y)};
+      const uint4 bits = ahead->vectors[WEIGHT_VECTORS];
+      const float factors[2] = {__uint_as_float(bits.x), __uint_as_float(bits.y)};
       scale_rows(out[0], factors);
       scale_rows(out[1], factors);
     }
-    if (n < steps) stash += STEP_VECTORS<PASS> * CONSUMERS;
-#pragma unroll
-    for (int i = 0; i < VECTORS; i++) ahead[i] = load_stash(stash + i * CONSUMERS, streaming);
+    if (n < steps) load_weights(ahead, stash += STEP_VECTORS<PASS> * CONSUMERS, streaming);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       if (half == 1 && !both_halves) break;
@@ -247,10 +260,13 @@ DEVICE void consume_tile(const HopperParams &params, Shared &shared, const WorkT
   Statistics stats = begin_statistics<PASS>(p, tile, warp);
   for (bool first_batch = true, last_batch = false; !last_batch; first_batch = false) {
     int steps = 0, flags = 0;
-    while (!(flags & LAST_OF_BATCH)) {
-      flags = stash_step<T, PASS>(p, shared, tile, warp, &softmax, &stats,
-                                  stash + steps++ * STEP_VECTORS<PASS> * CONSUMERS, counts);
-    }
+    Weights<PASS> weights;  // a lone step's stay here, if they serve a single output
+    do {
+      uint4 *to = stash + steps++ * STEP_VECTORS<PASS> * CONSUMERS;
+      flags = weigh_step<T, PASS>(p, shared, tile, warp, &softmax, &stats, to, &weights, counts);
+      if (KEYS_RESIDENT || steps > 1 || !(flags & LAST_OF_BATCH))
+        stash_weights(to, weights, outgrows_cache<PASS>(p));
+    } while (!(flags & LAST_OF_BATCH));
     last_batch = flags & LAST_STEP;
     float factors[2];
     if constexpr (PASS == FWD) finish_rows(p, tile, warp, softmax, last_batch, factors);
@@ -268,7 +284,7 @@ DEVICE void consume_tile(const HopperParams &params, Shared &shared, const WorkT
       }
       replay_batch<T, PASS>(out, shared,
                             stash + (KEYS_RESIDENT ? output * WEIGHT_VECTORS * CONSUMERS : 0),
-                            steps, first + HALF < width, counts, outgrows_cache<PASS>(p));
+                            steps, &weights, first + HALF < width, counts, outgrows_cache<PASS>(p));
 #pragma unroll
       for (int i = 0; !last_batch && i < PARKED_VECTORS; i++) {
         __stcg(parked + i * CONSUMERS, pack_vector<float>(&out[i / 16][i % 16 * 4]));
