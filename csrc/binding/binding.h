@@ -32,6 +32,7 @@ typedef struct {
   int emulated_device;
   bool check_values;
   int most_multiprocessors;  // or 0; with few, small tests give each block of threads many tiles
+  int most_shared_bytes;     // or 0; so that one GPU can run the kernels that suit a smaller one
 } Settings;
 
 extern Settings settings;

@@ -41,6 +41,13 @@ static PyObject *limit_multiprocessors(PyObject *module, PyObject *args) {
   Py_RETURN_NONE;
 }
 
+// limit_shared_memory(bytes: int), where 0 is no limit
+static PyObject *limit_shared_memory(PyObject *module, PyObject *args) {
+  (void)module;
+  if (!PyArg_ParseTuple(args, "i", &settings.most_shared_bytes)) return NULL;
+  Py_RETURN_NONE;
+}
+
 #ifdef THINOPS_EMULATOR
 // emulate_device(number: int)
 static PyObject *emulate_device(PyObject *module, PyObject *args) {
@@ -114,6 +121,7 @@ static PyObject *cuda_path(PyObject *module, PyObject *args) {
 PyMethodDef settings_methods[] = {
     {"configure", configure, METH_VARARGS, NULL},
     {"limit_multiprocessors", limit_multiprocessors, METH_VARARGS, NULL},
+    {"limit_shared_memory", limit_shared_memory, METH_VARARGS, NULL},
 #ifdef THINOPS_EMULATOR
     {"emulate_device", emulate_device, METH_VARARGS, NULL},
 #endif
