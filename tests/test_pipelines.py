@@ -64,6 +64,15 @@ def test_attention(check, dtype, size, specialist):
     check(*functions, *inputs, specialist=specialist, on_hopper=files if dtype == BF16 else "")
 
 
+def test_attention_within_99_kb(check, path):
+    functions = (partial(f, causal=True) for f in (thinops.attention, attention.attention))
+    C.limit_shared_memory(99 * 1024 if path == "sm80" else 0)
+    try:
+        check(*functions, *qkv("cpu", BF16, 140, size=128), specialist="fused-backward")
+    finally:
+        C.limit_shared_memory(0)
+
+
 def test_attention_with_split_keys_in_pages(check, device, launches):
     q, k, v = qkv("cpu", BF16, 2, 1200, heads=4)
     *pages, options = paged(k.to(device), v.to(device), [1200], 16)

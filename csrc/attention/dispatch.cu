@@ -1,4 +1,5 @@
 // Attention on CUDA: prepares the operands and picks each pass's kernel.
+#include "attention/dispatch_sm80.cuh"
 #include "attention/scheduler.cuh"
 #include "core/specialists.h"
 #include "cuda/device.h"
@@ -52,7 +53,10 @@ static Status prepare_pass(Params *p, Pass pass, const Call *call) {
 }
 
 static Status run_pass(const Params &p, Pass pass, const Call *call) {
-  if (!uses_wgmma(p, call)) return generic_sm80(p, pass, call);
+  if (!uses_wgmma(p, call)) {
+    if (!has_shape_sm80(p, pass, call)) return generic_sm80(p, pass, call);
+    return pass == FWD ? fwd_sm80(p, call) : bwd_sm80(p, nullptr, call);
+  }
   if (has_large_head(p)) return ON_SM90(large_head_sm90(p, pass, call));
   return ON_SM90((pass == FWD ? fwd_sm90 : pass == BWD_DQ ? bwd_dq_sm90 : bwd_dkdv_sm90)(p, call));
 }
@@ -126,13 +130,15 @@ static Status split_groups(Params *p, const Call *call) {
   return OK;
 }
 
-// Each sequence pads the sums of dq to a multiple of 64 rows, so very short ones are left out.
+// Each sequence pads the sums of dq to a multiple of 16 or 64 rows, so very short ones are left
+// out.
 static bool allows_single_pass(const Params &p, const Call *call) {
-  return uses_wgmma(p, call) && !p.a.deterministic && !given(&p.a.pattern) &&
-         widest_head(p) <= MAX_SINGLE_PASS_HEAD && mean_length(p, false) >= 32;
+  const bool has_kernel = uses_wgmma(p, call) ? widest_head(p) <= MAX_SINGLE_PASS_HEAD
+                                              : has_shape_sm80(p, BWD_DKDV, call);
+  return has_kernel && !p.a.deterministic && !given(&p.a.pattern) && mean_length(p, false) >= 32;
 }
 
-// Whether the rows are long and many enough to repay the single pass for its traffic in fp32 sums.
+// Whether the rows are long and many enough to repay Hopper's single pass for its fp32 sums.
 static bool prefers_single_pass(const Params &p) {
   const int64_t width = widest_head(p), seen = min64(mean_length(p, false), mean_visible_keys(p));
   // Two passes do a score's other work twice.
@@ -140,17 +146,28 @@ static bool prefers_single_pass(const Params &p) {
   return width > 64 ? seen >= 3072 : width > 32 && seen >= 512 && mean_length(p, false) >= 1024;
 }
 
+// Undoes split_groups.
+static Status join_groups(const AttentionParams &a, const Params &keys, const Call *call) {
+  if (keys.splits.value == 1) return OK;
+  if (given(&a.dk)) TRY(sum_splits(&a.dk, &keys.a.dk, a.accumulate, call));
+  return given(&a.dv) ? sum_splits(&a.dv, &keys.a.dv, a.accumulate, call) : OK;
+}
+
 static Status run_single_pass(Params queries, const Call *call) {
   Params keys = queries;
+  const bool hopper = uses_wgmma(keys, call);
+  if (!hopper) TRY(split_groups(&keys, call));
   TRY(prepare_pass(&keys, BWD_DKDV, call));
   TRY(prepare_pass(&queries, BWD_DQ, call));
-  return ON_SM90(bwd_sm90(queries, keys, call));
+  if (hopper) return ON_SM90(bwd_sm90(queries, keys, call));
+  TRY(compute_delta(queries, call));
+  TRY(bwd_sm80(keys, &queries, call));
+  return join_groups(queries.a, keys, call);
 }
 
 static Status run_two_passes(Params queries, bool query_pass, bool key_pass, const Call *call) {
   // The allocator relies on stream order, which an independent kernel does not keep. So all scratch
   // is taken before the delta kernel, which does.
-  const AttentionParams &a = queries.a;
   Params keys = queries;
   keys.independent = query_pass, keys.counters++;
   if (key_pass) TRY(split_groups(&keys, call));
@@ -159,9 +176,7 @@ static Status run_two_passes(Params queries, bool query_pass, bool key_pass, con
   TRY(compute_delta(queries, call));
   if (query_pass) TRY(run_pass(queries, BWD_DQ, call));
   if (key_pass) TRY(run_pass(keys, BWD_DKDV, call));
-  if (keys.splits.value == 1) return OK;
-  if (given(&a.dk)) TRY(sum_splits(&a.dk, &keys.a.dk, a.accumulate, call));
-  return given(&a.dv) ? sum_splits(&a.dv, &keys.a.dv, a.accumulate, call) : OK;
+  return join_groups(queries.a, keys, call);
 }
 
 Status attention_bwd_cuda(const AttentionParams *a, const Call *call) {
@@ -172,8 +187,9 @@ Status attention_bwd_cuda(const AttentionParams *a, const Call *call) {
   TRY(scratch(call, rows * sizeof(float) + BWD_COUNTERS * sizeof(int), (void **)&p.delta));
   p.counters = (int *)(p.delta + rows);
   if (given(&a->gate)) TRY(fold_gates(&p, call));
-  const bool single = query_pass && key_pass && allows_single_pass(p, call) &&
-                      use_specialist(FUSED_BACKWARD, prefers_single_pass(p));
+  const bool single =
+      query_pass && key_pass && allows_single_pass(p, call) &&
+      use_specialist(FUSED_BACKWARD, !uses_wgmma(p, call) || prefers_single_pass(p));
   TRY(single ? run_single_pass(p, call) : run_two_passes(p, query_pass, key_pass, call));
   TRY(compute_sink_gradients(p, call));
   return element_count(&a->dmask) ? bias_bwd_sm80(p, call) : OK;

@@ -185,8 +185,9 @@ static Status launch_pass(const Params &p, const Call *call) {
 
 template <Pass PASS>
 static Status launch_pass(const Params &p, const Call *call) {
-  if (p.a.q.dtype != F32 && widest_head(p) <= 64) {
-    return WITH_HALF_TYPE(p.a.q.dtype, launch_pass<T, PASS, 128>(p, call));
+  if constexpr (PASS == BWD_DQ) {  // small heads have other kernels for the rest
+    if (p.a.q.dtype != F32 && widest_head(p) <= 64)
+      return WITH_HALF_TYPE(p.a.q.dtype, launch_pass<T, PASS, 128>(p, call));
   }
   return WITH_FLOAT_TYPE(p.a.q.dtype, launch_pass<T, PASS, 256>(p, call));
 }

@@ -23,7 +23,7 @@ from thinops.compat.adapters.flash_attn_attention import flash_attn_func
 SPECIALIST = "fused-backward"
 BF16 = torch.bfloat16
 SIZES = pytest.mark.parametrize("size", [64, 128])
-pytestmark = pytest.mark.parametrize("path", ["sm90"], indirect=True)
+pytestmark = pytest.mark.parametrize("path", ["sm80", "sm90"], indirect=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, BF16], ids=["fp16", "bf16"])
