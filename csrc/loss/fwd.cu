@@ -34,14 +34,8 @@ DEVICE void absorb_top(const float *z, int first, RowStatistics *s) {
   }
 }
 
-// Adds the raw logits of COUNT neighbouring columns to a thread's statistics.
 template <int COUNT, bool ENTROPY>
-DEVICE void absorb(const Loss *p, float *z, int column, RowStatistics *s) {
-  const int first = (int)p->first_class + column;
-  if (p->formula.l2warp != 0) absorb_top<COUNT>(z, first, s);
-  transform<COUNT>(&p->formula, z);
-  if (p->formula.smoothing != 0) absorb_weighted<COUNT>(p, z, first, s);
-  if (ENTROPY) absorb_top<COUNT>(z, first, s);
+DEVICE void absorb_exponentials(const float *z, RowStatistics *s) {
   float max = s->max, sum = 0, moment = 0;
 #pragma unroll
   for (int i = 0; i < COUNT; i++) max = fmaxf(max, z[i]);
@@ -53,6 +47,38 @@ DEVICE void absorb(const Loss *p, float *z, int column, RowStatistics *s) {
   if (ENTROPY) s->moment = rebased(*s, max).moment + moment;
   s->sum = s->sum * exp_below(s->max, max) + sum;
   s->max = max;
+}
+
+// Adds the raw logits of COUNT neighbouring columns to a thread's statistics.
+template <int COUNT, bool ENTROPY>
+DEVICE void absorb(const Loss *p, float *z, int column, RowStatistics *s) {
+  const int first = (int)p->first_class + column;
+  if (p->formula.l2warp != 0) absorb_top<COUNT>(z, first, s);
+  transform<COUNT>(&p->formula, z);
+  if (p->formula.smoothing != 0) absorb_weighted<COUNT>(p, z, first, s);
+  if (ENTROPY) absorb_top<COUNT>(z, first, s);
+  absorb_exponentials<COUNT, ENTROPY>(z, s);
+}
+
+// Without the rarer options, LOADS vectors take no branch and one rescaling of the sum between
+// them. Returns the thread's first vector that is left.
+template <typename T>
+DEVICE int absorb_batches(const Formula *f, const uint4 *body, int vectors, RowStatistics *s) {
+  constexpr int LENGTH = VECTOR_LENGTH<T>;
+  const int threads = blockDim.x;
+  int first = threadIdx.x;
+  if (f->l2warp != 0 || f->smoothing != 0 || f->cap != 0) return first;
+  for (; first + (LOADS - 1) * threads < vectors; first += LOADS * threads) {
+    uint4 loaded[LOADS];
+#pragma unroll
+    for (int i = 0; i < LOADS; i++) loaded[i] = body[first + i * threads];
+    float z[LOADS * LENGTH];
+#pragma unroll
+    for (int i = 0; i < LOADS; i++) unpack_vector<T>(loaded[i], z + i * LENGTH);
+    apply_scale<LOADS * LENGTH>(f, z);
+    absorb_exponentials<LOADS * LENGTH, false>(z, s);
+  }
+  return first;
 }
 
 // Every thread gets the statistics of all.
@@ -87,7 +113,8 @@ DEVICE RowStatistics scan_live_row(const Loss *p, int64_t row, int target) {
   const T target_logit = target < 0 ? T{} : logits[target * p->logits.stride[1]];
 
   RowStatistics s = no_statistics();
-  for (int first = threadIdx.x; first < cut.vectors; first += LOADS * threads) {
+  int first = ENTROPY ? threadIdx.x : absorb_batches<T>(&p->formula, body, cut.vectors, &s);
+  for (; first < cut.vectors; first += LOADS * threads) {
     uint4 loaded[LOADS];
 #pragma unroll
     for (int i = 0, at = first; i < LOADS; i++, at += threads) {
