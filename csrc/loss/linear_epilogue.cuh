@@ -192,11 +192,14 @@ DEVICE void store_exponentials(const Linear &p, const TensorMap *map, Corner at,
   find_maxima(p, at, z, s);
 #pragma unroll
   for (int h = 0; h < 2; h++) factors[h] = exp_below(s[h].max, factors[h]);
-  store_dlogits<T>(map, at, staging, zero, [&](int i) {
+  const auto uncapped = [&](int i) {
     const float weight = exp_below(z[i], s[fragment_half(i)].max);
     s[fragment_half(i)].sum += weight;
-    return weight * factors[fragment_half(i)] * fmaxf(cap_slope(&p.loss.formula, z[i]), 0);
-  });
+    return weight * factors[fragment_half(i)];
+  };
+  if (p.loss.formula.cap == 0) return store_dlogits<T>(map, at, staging, zero, uncapped);
+  store_dlogits<T>(map, at, staging, zero,
+                   [&](int i) { return uncapped(i) * fmaxf(cap_slope(&p.loss.formula, z[i]), 0); });
 }
 
 template <typename T>
@@ -205,6 +208,12 @@ DEVICE void store_gradient(const Linear &p, const TensorMap *map, Corner at, con
   const Coefficients c[2] = {*coefficients_of(&p, nearest_row(p, at, 0)),
                              *coefficients_of(&p, nearest_row(p, at, 1))};
   const bool zero[2] = {vanishes(c[0]), vanishes(c[1])};
+  if (p.loss.formula.cap == 0 && __all_sync(~0U, c[0].entropy == 0 && c[1].entropy == 0)) {
+    return store_dlogits<T>(map, at, staging, zero, [&](int i) {
+      const Coefficients &row = c[fragment_half(i)];
+      return exp_below(z[i], row.max) * row.softmax - row.smooth;
+    });
+  }
   store_dlogits<T>(map, at, staging, zero, [&](int i) {
     return logit_gradient(&p.loss.formula, c[fragment_half(i)], z[i], 0);
   });
