@@ -35,20 +35,20 @@ def test_loss_and_gradients(device, kind):
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2"])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bfloat16(device, kind, autocast):
+    """Errors are taken over several batches: in one, a small bias's are too few to size either."""
     patched, plain = pair(kind, device, initializer_range=0.05)
-    tokens = random_tokens(device, length=70)
-    exact = step(copy.deepcopy(plain.bfloat16()).double(), tokens)
+    batches = [random_tokens(device, length=70) for _ in range(4)]
 
-    def gradients(model):
-        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
-            loss = (
-                model.bfloat16()
-                .to(torch.float32 if autocast else torch.bfloat16)(tokens, labels=tokens)
-                .loss
-            )
-        return with_gradients(model, loss)
+    def gradients(model, dtype):
+        model, steps = copy.deepcopy(model).bfloat16().to(dtype), []
+        for tokens in batches:
+            with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.float32):
+                loss = model(tokens, labels=tokens).loss
+            steps.append(with_gradients(model, loss))
+        return {name: torch.stack([x[name] for x in steps]) for name in steps[0]}
 
-    ours, theirs = gradients(patched), gradients(plain)
+    exact, dtype = gradients(plain, torch.float64), torch.float32 if autocast else torch.bfloat16
+    ours, theirs = gradients(patched, dtype), gradients(plain, dtype)
     assert ours["loss"].dtype == theirs["loss"].dtype
     torch.testing.assert_close(ours.pop("loss"), exact["loss"].float(), rtol=1e-3, atol=0)
     for name, gradient in ours.items():
