@@ -57,6 +57,8 @@ DEVICE unsigned mask_tile(const Params &p, const WorkTile &t, int head, unsigned
 // not line up with the mask's tiles, so they read hidden entries from the mask, as they do biases.
 template <Pass PASS>
 DEVICE int mask_kinds(const Params &p, const WorkTile &t, int head, int row, int start) {
+  if (PASS == FWD && p.mask_block == MASK_TILE && p.pack.value == 1 && !given(&p.a.cu_q))
+    return p.mask.kinds[mask_tile<PASS>(p, t, head, row_token<PASS>(p, t, row), start)];
   const int last = min(start + p.mask_block, side_length(t, !KEYS_RESIDENT)) - 1;
   const int columns[3] = {start, min(start + MASK_TILE, last), last};
   int kinds = 0;

@@ -164,7 +164,7 @@ DEVICE void share_scores(const Params &p, typename S::Shared &shared, const Step
   constexpr int M = S::SCORE_FRAGMENTS, COUNT = PART / 2;
   const int part = warp % (unsigned)S::PARTS, fragment = warp / (unsigned)S::PARTS * M;
   const Statistics stats = {{}, shared.statistics[stage][part]};
-  const bool special = (step.flags & SPECIAL) | has_large_lse<PASS, COUNT>(stats);
+  const bool special = (step.flags & SPECIAL) | has_large_lse<PASS, COUNT>(p, stats);
   float s[M][COUNT], dp[M][COUNT];
   const auto form = [&](auto &product, auto keys, auto queries) {
     multiply<T, ALONG, decltype(keys)::WIDTH>(product, Factor<decltype(keys)>{keys, 16 * fragment},

@@ -35,7 +35,7 @@ DEVICE void release_values(Shared<S> &shared, unsigned step) {
 template <typename S>
 DEVICE void load_bias(const HopperParams &params, Shared<S> &shared, const WorkTile &tile,
                       const Step &step, Consumer *c) {
-  const Params &p = params.problem;
+  const Params &p = problem_of<S>(params);
   const int64_t *stride = p.a.mask.stride;
   const int batch = stride[0] ? tile.s.batch : 0, head = stride[1] ? tile.head : 0;
   const int token = stride[2] ? tile.row + divide(16 * c->warp, p.pack) : 0;
@@ -46,7 +46,7 @@ DEVICE void load_bias(const HopperParams &params, Shared<S> &shared, const WorkT
   for (int column = 0; column < S::COLUMNS; column += bias_panel(p, S::COLUMNS)) {
     const uint32_t to = shared_address(shared.staging[c->warp]) + 2 * CELL * column;
     const int key = cell_start(step, column / CELL) & -CELL;  // padding may start anywhere
-    if (elect_one()) tma_load(to, &params.bias[1], full, batch, head, token, key);
+    if (elect_one()) tma_load(to, &params.bias, full, batch, head, token, key);
   }
   c->biases++;
 }
@@ -55,7 +55,7 @@ DEVICE void load_bias(const HopperParams &params, Shared<S> &shared, const WorkT
 template <typename T, typename S>
 DEVICE void make_fwd_logits(const HopperParams &params, Shared<S> &shared, ScoreTile at,
                             Consumer *c, float (&s)[S::COLUMNS / 2], const float4 *terms) {
-  const Params &p = params.problem;
+  const Params &p = problem_of<S>(params);
   const bool staged = is_staged(p, at);
   if (staged) {
     if (c->biases % 2 == 0) load_bias(params, shared, at.tile, at.step, c);
@@ -71,7 +71,7 @@ DEVICE void make_fwd_logits(const HopperParams &params, Shared<S> &shared, Score
 template <typename T, typename S>
 DEVICE void forward_tile(const HopperParams &params, Shared<S> &shared, const WorkTile &tile,
                          Consumer *c) {
-  const Params &p = params.problem;
+  const Params &p = problem_of<S>(params);
   float out[S::V / 2] = {};
   Operand<T, S::COLUMNS> weights = {};
   OnlineSoftmax softmax = begin_softmax();
@@ -117,7 +117,7 @@ DEVICE void forward_tile(const HopperParams &params, Shared<S> &shared, const Wo
     }
 
     // The keys at a window's edge are a query's neighbours, and often its largest.
-    const bool tries = steady && !(step.flags & EDGE);
+    const bool tries = S::TRIES && steady && !(step.flags & EDGE);
     if (tries) {
       wgmma_wait<0>();
       hold_registers(out);
@@ -159,23 +159,44 @@ static __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
   });
 }
 
-template <int... SHAPE>
-static Status launch_shape(const Params &p, const Call *call) {
-  using S = Shape<FWD, SHAPE...>;
+template <typename S>
+struct NoTry : S {
+  static constexpr bool TRIES = false;
+};
+struct Lone : Shape<FWD, 128, 128, 128, 128, 2, 2, 1, 4096> {
+  static constexpr bool SHARES_LOADS = false;
+  static constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
+};
+// TRIALS
+
+template <typename S>
+static Status launch_divided(const Params &p, const Call *call) {
   HopperParams params = {{}, {}, {}, p};
   Grid grid;
-  TRY(divide_forward(&params.problem, S::ROWS, S::COLUMNS, S::BLOCKS * call->multiprocessors,
-                     call));
   TRY(plan_mainloop<S>(&params, call, &grid));
   TRY(WITH_HALF_TYPE(p.a.q.dtype, launch<attention_forward<T, S>>(call, grid, params)));
-  return combine_key_splits(params.problem, call);
+  return combine_key_splits(p, call);
+}
+
+template <int... SHAPE>
+static Status launch_shape(Params p, const Call *call) {
+  using S = Shape<FWD, SHAPE...>;
+  TRY(divide_forward(&p, S::ROWS, S::COLUMNS, S::BLOCKS * call->multiprocessors, call));
+  if constexpr (S::K == 32) {
+    using Narrow = Shape<FWD, 16, 16, S::ROWS, S::COLUMNS, 4, 4, S::BLOCKS, 2048>;
+    if (tune("FW") && widest_head(p) <= 16) return launch_divided<NoTry<Basic<Narrow>>>(p, call);
+    if (is_basic(p))
+      return (widest_head(p) <= 16 ? launch_divided<Basic<Narrow>>
+                                   : launch_divided<Basic<S>>)(p, call);
+  }
+  if (S::K == 128 && S::ROWS == 128 && tune("FW")) return launch_divided<Lone>(p, call);
+  return launch_divided<S>(p, call);
 }
 
 Status fwd_sm90(const Params &p, const Call *call) {
   const int64_t width = widest_head(p);
   const bool short_tiles = wants_short_tiles(p, FWD);
   // K, V, rows, columns, resident stages, stages, blocks, staging
-  if (width <= 16) return launch_shape<16, 16, 64, 64, 4, 4, 4, 2048>(p, call);
   if (width <= 32) return launch_shape<32, 32, 64, 64, 2, 4, 4, 2048>(p, call);
   if (width <= 64 && short_tiles) return launch_shape<64, 64, 64, 64, 2, 4, 2, 2048>(p, call);
   if (width <= 64) return launch_shape<64, 64, 192, 128, 2, 4, 1, 4096>(p, call);

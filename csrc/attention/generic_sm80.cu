@@ -1,10 +1,11 @@
-// All three passes (see params.cuh) for any GPU, dtype and head size, in under 99 KB.
+// All three passes (see params.cuh) for any GPU, dtype and head size, in as little as 99 KB.
 //
 // A block owns 128 rows and a *slice* of up to 128 columns of the outputs; wider heads take
 // several blocks, each of which recomputes the scores. A step is a run of phases, each of which
 // uses one streamed chunk while the next is in flight: first the chunks that sum to S and dP, then
-// those of the outputs. Resident chunks stay in their two buffers if there are no more than two,
-// and otherwise stream too.
+// those of the outputs. Up to two resident chunks stay in shared memory, or four on a GPU that has
+// the room. More of them stream too, through two buffers.
+#include <stdlib.h>
 #include "attention/chunks_sm80.cuh"
 #include "attention/softmax_fwd.cuh"
 #include "cuda/launch.cuh"
@@ -16,7 +17,7 @@ struct Shared {
   char streamed[2][COLUMNS * BYTES];
   float statistics[2][2 * COLUMNS];
   WorkTile tile;
-  __align__(128) char resident[2][ROWS * BYTES];
+  __align__(128) char resident[4][ROWS * BYTES];  // a launch has only those that it needs
 };
 
 template <typename T>
@@ -25,6 +26,7 @@ constexpr int SLICE_CHUNKS = is_f32<T> ? 2 : 1;
 struct KernelParams {
   Params problem;
   int slices;
+  bool stays;  // each resident chunk has a buffer
 };
 
 // How many chunks of an output a slice has.
@@ -59,7 +61,7 @@ static __global__ void __launch_bounds__(THREADS)
                          output_chunks<T, PASS, BYTES>(p, 1, slice)};
   const int score_phases = chunks[0] + (writes[0] ? chunks[1] : 0);
   const int phases = score_phases + writes[0] + writes[1];
-  const bool stays = score_phases <= 2;
+  const bool stays = score_phases <= 2 || params.stays;
 
   Buffers filling = {1, 1, 1};
   // Waits for the phase in flight and starts this one.
@@ -105,8 +107,8 @@ static __global__ void __launch_bounds__(THREADS)
     };
     stats.columns = shared.statistics[filling.statistics];
 
-    // Loops that stay rolled keep fp32's scores and weights in local memory between their uses. In
-    // registers they would leave the products too few to overlap their latencies.
+    // Loops that stay rolled keep an fp32 backward's scores and weights in local memory between
+    // their uses. In registers they would leave the products too few to overlap their latencies.
     const bool live = step.flags & LIVE << warp / 4;
     __align__(16) float scores[2][COLUMNS / 2];
 #pragma unroll(is_f32 <T> ? 1 : 2)
@@ -135,11 +137,12 @@ static __global__ void __launch_bounds__(THREADS)
       differentiate_step<T, PASS>(p, at, visible, stats, s, dp);
     }
 
-    __align__(16) Operand<T, CELL> weights[2][COLUMNS / CELL];
+    constexpr int DEPTH = is_f32<T> && PASS != FWD ? CELL : COLUMNS;
+    __align__(16) Operand<T, DEPTH> weights[2][COLUMNS / DEPTH];
 #pragma unroll
-    for (int cell = 0; cell < COLUMNS / CELL; cell++) {
-      if (PASS != FWD) round_fragment(&weights[0][cell], dp + 8 * cell);
-      if (PASS != BWD_DQ) round_fragment(&weights[1][cell], s + 8 * cell);
+    for (int part = 0; part < COLUMNS / DEPTH; part++) {
+      if (PASS != FWD) round_fragment(&weights[0][part], dp + part * DEPTH / 2);
+      if (PASS != BWD_DQ) round_fragment(&weights[1][part], s + part * DEPTH / 2);
     }
 #pragma unroll
     for (int n = 0; n < 2 * SLICE_CHUNKS<T>; n++) {
@@ -148,9 +151,9 @@ static __global__ void __launch_bounds__(THREADS)
       const Chunk<T, COLUMNS, BYTES> rows = {
           shared_address(shared.streamed[next_phase().streamed])};
       if (!live) continue;
-#pragma unroll(is_f32 <T> ? 1 : COLUMNS / CELL)
-      for (int cell = 0; cell < COLUMNS / CELL; cell++)
-        gemm_nn(out[output][chunk], weights[output][cell], from_row(rows, CELL * cell));
+#pragma unroll 1
+      for (int part = 0; part < COLUMNS / DEPTH; part++)
+        gemm_nn(out[output][chunk], weights[output][part], from_row(rows, part * DEPTH));
     }
     if (step.flags & LAST_STEP) break;
     step = following;
@@ -177,10 +180,14 @@ static Status launch_pass(const Params &p, const Call *call) {
   int slices = 1;
   while (output_chunks<T, PASS, BYTES>(p, 0, slices) || output_chunks<T, PASS, BYTES>(p, 1, slices))
     slices++;
-  const int unused_bytes = PASS == FWD && chunk_count<T, BYTES>(&p.a.k) == 1 ? ROWS * BYTES : 0;
-  const Grid grid = {(int64_t)p.schedule.items * slices, THREADS,
-                     (int)sizeof(Shared<BYTES>) - unused_bytes};
-  return launch<generic_pass<T, PASS, BYTES>>(call, grid, KernelParams{p, slices});
+  const auto bytes = [](int buffers) {
+    return (int)sizeof(Shared<BYTES>) - (4 - buffers) * ROWS * BYTES;
+  };
+  const int chunks =
+      chunk_count<T, BYTES>(&p.a.k) + (PASS == FWD ? 0 : chunk_count<T, BYTES>(&p.a.v));
+  const bool stays = chunks <= 4 && bytes(chunks) <= call->shared_bytes && !getenv("NOSTAY");
+  const Grid grid = {(int64_t)p.schedule.items * slices, THREADS, bytes(stays ? chunks : 2)};
+  return launch<generic_pass<T, PASS, BYTES>>(call, grid, KernelParams{p, slices, stays});
 }
 
 template <Pass PASS>

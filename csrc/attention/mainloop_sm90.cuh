@@ -22,8 +22,10 @@ struct Shape {
   static constexpr bool STAGES_BIAS = STAGING >= 2 * CELL * COLUMNS && COLUMNS % 64 == 0;
   static constexpr bool PING_PONG = PASS == FWD && ROWS > 64 && K <= 128;
   // The forward needs a step's v only with the next step's k. In a short ring that k goes first,
-  // and a long one can afford to pass a step's k and v through one pipeline.
+  // even if it is the next tile's. A long one can afford to pass a step's k and v through one
+  // pipeline.
   static constexpr bool LAGS = PASS == FWD && STAGES < 4, JOINT = PASS == FWD && !LAGS;
+  static constexpr bool BASIC = false, TRIES = true;
   template <int OPERAND>
   using Resident = SharedTile<ROWS, OPERAND ? V : K>;
   template <int OPERAND>
@@ -34,13 +36,13 @@ struct Shape {
   // Two or three consumer warpgroups of a multiprocessor take registers from a whole producer
   // warpgroup. Several small blocks share the registers evenly with a lone producer warp.
   static constexpr bool TRADES_REGISTERS = ROWS * BLOCKS == 128 || ROWS == 192;
-  static constexpr bool SHARES_LOADS = PASS == FWD && TRADES_REGISTERS;
+  static constexpr bool SHARES_LOADS = PASS == FWD && K <= 128 && COLUMNS == 128;
   static constexpr int THREADS = 2 * ROWS + (TRADES_REGISTERS ? 128 : 32);
   static constexpr int ACCUMULATORS =
       (NEEDS_DP * (K + COLUMNS) + NEEDS_P * V + COLUMNS + (PASS == FWD) * COLUMNS / 2) / 2;
   static constexpr int PRODUCER_REGISTERS = ROWS == 192          ? 32
                                             : ACCUMULATORS > 192 ? 24
-                                            : PASS == FWD        ? 40
+                                            : SHARES_LOADS       ? 40
                                             : ACCUMULATORS < 180 ? 56
                                             : ROWS == 128        ? 40
                                                                  : 32;
@@ -64,6 +66,34 @@ struct Shared {
   Pipeline<S::STAGES> second_pipeline;   // the second, unless JOINT
   uint64_t bias_barriers[S::ROWS / 16];  // FWD: a warp's bias has reached its staging memory
 };
+
+// Small heads are bound by issuing instructions, so calls that are is_basic get kernels without the
+// other options.
+template <typename S>
+struct Basic : S {
+  static constexpr bool BASIC = true;
+};
+
+static inline bool is_basic(const Params &p) {
+  return p.plain && !p.ragged && !given(&p.a.seed) && !given(&p.a.sinks) && !given(&p.a.pattern) &&
+         p.pack.value == 1 && p.splits.value == 1 && p.pool.value == 1;
+}
+
+// The parameters, with what a Basic shape knows of them as constants.
+template <typename S>
+DEVICE decltype(auto) problem_of(const HopperParams &params) {
+  if constexpr (S::BASIC) {
+    Params p = params.problem;
+    p.plain = true, p.ragged = false, p.softcap = 0, p.keep_factor = 1;
+    p.a.seed.dtype = p.a.sinks.dtype = p.a.slopes.dtype = ABSENT;
+    p.a.cu_q.dtype = p.a.pattern.dtype = ABSENT;
+    p.pack = p.splits = p.pool = BY_ONE;
+    p.schedule.tile_tokens.value = S::ROWS, p.mask_block = S::COLUMNS;
+    return p;
+  } else {
+    return (params.problem);
+  }
+}
 
 // `tiles` and `steps` count those that came before.
 template <int OPERAND, typename S>
@@ -96,6 +126,15 @@ DEVICE void produce_first(const HopperParams &params, Shared<S> &shared, const W
     write_step(&shared.steps[steps % S::STAGES], step);
     publish(full, S::template Streamed<0>::BYTES + S::JOINT * S::template Streamed<1>::BYTES);
   }
+  if (S::BASIC) {
+    if (!elect_one()) return;
+    const int batch = corner.outer[0];
+    tma_load_tile(streamed_tile<0>(shared, steps), &params.streamed[0], full, batch, corner.row,
+                  head);
+    tma_load_tile(streamed_tile<1>(shared, steps), &params.streamed[1], full, batch, corner.row,
+                  head);
+    return;
+  }
   load_streamed<PASS>(params, corner, head, 0, 0, streamed_tile<0>(shared, steps), full, loader);
   if (S::JOINT)
     load_streamed<PASS>(params, corner, head, 1, 0, streamed_tile<1>(shared, steps), full, loader);
@@ -117,9 +156,12 @@ DEVICE void produce_second(const HopperParams &params, Shared<S> &shared, Corner
 template <typename S>
 DEVICE void produce(const HopperParams &params, Shared<S> &shared, int loader) {
   constexpr Pass PASS = S::PASS;
-  const Params &p = params.problem;
-  int round = 0;
-  for (unsigned tiles = 0, steps = 0;; tiles++) {
+  const Params &p = problem_of<S>(params);
+  int round = 0, head_before = 0;
+  unsigned steps = 0;
+  Corner before = {};
+  bool flushed = false;
+  for (unsigned tiles = 0;; tiles++) {
     WorkTile claimed, &published = shared.tiles[tiles % shared.TILE_STAGES];
     if (loader == 0) {
       claimed = claim_tile<PASS>(p, &round);
@@ -130,7 +172,7 @@ DEVICE void produce(const HopperParams &params, Shared<S> &shared, int loader) {
       await(shared.tile_pipeline, tiles);
       claimed = published;
     }
-    if ((S::SHARES_LOADS ? __shfl_sync(ALL_LANES, claimed.row, 0) : claimed.row) == NO_TILE) return;
+    if ((S::SHARES_LOADS ? __shfl_sync(ALL_LANES, claimed.row, 0) : claimed.row) == NO_TILE) break;
     const WorkTile &tile = S::TRADES_REGISTERS && S::PRODUCER_REGISTERS < 56 ? published : claimed;
 
     // A lone resident buffer is free only when the tile before ends, so a step goes ahead of it.
@@ -138,25 +180,26 @@ DEVICE void produce(const HopperParams &params, Shared<S> &shared, int loader) {
     if (loader == 0 && !resident_waits) produce_resident(params, shared, tile, tiles);
     BlockIterator blocks = begin_blocks<PASS, S::ROWS, S::COLUMNS>(p, tile);
     int head = divide(tile.head, p.group);
-    Corner corner = {};
-    for (bool first = true, last = false;; first = resident_waits = false) {
-      const Corner before = corner;
-      const bool drains = S::LAGS && last;
-      if (!drains) {
-        const Step step = next_step<PASS, S::ROWS, S::COLUMNS>(p, tile, &blocks);
-        corner = streamed_corner<PASS>(params, tile, step), last = step.flags & LAST_STEP;
-        if (KEYS_RESIDENT) head = step.head;
-        produce_first(params, shared, tile, step, corner, head, steps++, loader);
-        if (S::STAGES_BIAS && loader == 0) prefetch_bias<PASS>(params, tile, step);
-        if (resident_waits) produce_resident(params, shared, tile, tiles);
-      }
-      if (!S::LAGS && !S::JOINT) produce_second(params, shared, corner, head, steps - 1, loader);
-      if (S::LAGS && !first)
-        produce_second(params, shared, before, head, steps - 2 + drains, loader);
-      if (S::LAGS ? drains : last) break;
+    for (bool last = false; !last; steps++, resident_waits = false) {
+      const Step step = next_step<PASS, S::ROWS, S::COLUMNS>(p, tile, &blocks);
+      const Corner corner = S::BASIC ? Corner{{tile.s.batch}, cell_start(step, 0)}
+                                     : streamed_corner<PASS>(params, tile, step);
+      if (KEYS_RESIDENT) head = step.head;
+      last = step.flags & LAST_STEP;
+      produce_first(params, shared, tile, step, corner, head, steps, loader);
+      if (S::STAGES_BIAS && PASS != FWD) prefetch_bias<PASS>(params, tile, step);
+      if (S::LAGS && steps > 0 && !flushed)
+        produce_second(params, shared, before, head_before, steps - 1, loader);
+      if (resident_waits) produce_resident(params, shared, tile, tiles);
+      if (PASS != FWD) produce_second(params, shared, corner, head, steps, loader);
+      before = corner, head_before = head, flushed = false;
     }
+    if (S::LAGS && params.eager)
+      produce_second(params, shared, before, head_before, steps - 1, loader), flushed = true;
     if (loader > 0) release(shared.tile_pipeline, tiles);
   }
+  if (S::LAGS && steps > 0 && !flushed)
+    produce_second(params, shared, before, head_before, steps - 1, loader);
 }
 
 // What a consumer warp has in hand.
@@ -325,7 +368,8 @@ static Status plan_mainloop(HopperParams *params, const Call *call, Grid *grid) 
   // Each loader needs a part in every step, or it could fall a phase behind the ring.
   const int parts = S::COLUMNS / (boxes_at_once(S::COLUMNS) * params->problem.box_rows);
   if (S::SHARES_LOADS && given(&params->problem.a.page_table))
-    params->extra_loaders = (int)clamp64(parts, 1, 4) - 1;
+    params->extra_loaders = (int)clamp64(parts, 1, tune("PW") ? tune("PW") : 4) - 1;
+  params->eager = tune("XT");
   params->problem.stages_bias &= S::STAGES_BIAS;
   return plan_bias(params, S::PASS, S::COLUMNS);
 }

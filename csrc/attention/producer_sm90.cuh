@@ -7,7 +7,14 @@
 #include "cuda/launch.cuh"
 #include "cuda/pipeline.cuh"
 
+#include <stdlib.h>
+
 namespace attention {
+
+static inline int tune(const char *name) {
+  const char *v = getenv(name);
+  return v ? atoi(v) : 0;
+}
 
 // Every fourth lane of the producer writes a part of a step's description, and arrives for it.
 constexpr int STEP_WRITERS = 8;
@@ -61,10 +68,11 @@ DEVICE Step read_step(const SharedStep &from) {
 
 struct HopperParams {
   TensorMap resident[2], streamed[2];
-  TensorMap bias[2];  // in boxes of a whole step, and in those of a warp's forward loads
+  TensorMap bias;  // in boxes of a warp's loads in the forward, and of whole steps in the backward
   Params problem;
   int entry_rows[2];  // with key_lengths: how many rows apart the entries of k, and of v, start
   int extra_loaders;  // FWD: warps that share the loads of small pages with the producer
+  bool eager;
   bool prefetches_bias;
   bool gathers_bias;  // the mask may hold biases that are not staged
 };
@@ -178,6 +186,13 @@ DEVICE void load_streamed(const HopperParams &params, Corner own, int head, int 
     return WITH_BOOL(PACKED, packed,
                      load_boxes<1, PACKED>(to, map, full, outer, own.row, head, column, 0, 0));
   }
+  if (PASS == FWD && packed && p.box_rows == CELL && params.extra_loaders == 0) {  // small pages
+    constexpr int BOXES = Tile::ROWS % 64 ? Tile::ROWS / CELL : 4;
+#pragma unroll
+    for (int first = 0; first < Tile::ROWS; first += BOXES * CELL)
+      load_boxes<BOXES, true>(to, map, full, outer, own.row, head, column, first, CELL);
+    return;
+  }
   constexpr int BOXES = boxes_at_once(Tile::ROWS);
   const unsigned rows = BOXES * p.box_rows,
                  stride = PASS == FWD ? (1 + params.extra_loaders) * rows : rows;
@@ -189,14 +204,14 @@ DEVICE void load_streamed(const HopperParams &params, Corner own, int head, int 
   }
 }
 
-// The producer runs ahead, so the consumers find the step's bias in L2.
+// The producer runs ahead, so the backward's fetch_bias finds the step's bias in L2.
 template <Pass PASS>
 DEVICE void prefetch_bias(const HopperParams &params, const WorkTile &t, const Step &step) {
   if (!RARELY(step.flags & SOME_BIASED) || !params.prefetches_bias) return;
   const int64_t *stride = params.problem.a.mask.stride;
   const int start = cell_start(step, 0);
   if (elect_one()) {
-    tma_prefetch(&params.bias[0], stride[0] ? t.s.batch : 0, stride[1] ? step.head : 0,
+    tma_prefetch(&params.bias, stride[0] ? t.s.batch : 0, stride[1] ? step.head : 0,
                  KEYS_RESIDENT ? start : t.row, KEYS_RESIDENT ? t.row : start);
   }
 }
@@ -225,8 +240,8 @@ static inline Status plan_bias(HopperParams *params, Pass pass, int columns) {
   const int tokens = (int)p->schedule.tile_tokens.value, panel = bias_panel(*p, columns);
   const int step_box[4] = {1, 1, keys ? columns : tokens, keys ? tokens : columns};
   const int warp_box[4] = {1, 1, CELL, panel};
-  TRY(make_tensor_map(&params->bias[0], &mask, step_box, 0));
-  return pass == FWD ? make_tensor_map(&params->bias[1], &mask, warp_box, 2 * panel) : OK;
+  return pass == FWD ? make_tensor_map(&params->bias, &mask, warp_box, 2 * panel)
+                     : make_tensor_map(&params->bias, &mask, step_box, 0);
 }
 
 // Fills in the maps and the schedule, and gives the number of blocks.
