@@ -105,12 +105,18 @@ def packed(bench: Bench, case: Case, fla: Any, dao: Any) -> None:
 
 def time_contiguous(bench: Bench, case: Case, dao: Any) -> None:
     x = random_tokens(bench, case["B"], case["D"], case["T"]).mT.requires_grad_()
-    weight, bias = random_filter(bench, case["D"], 4)
+    weight, bias = random_filter(bench, case["D"], case.get("W", 4))
+
+    def ours() -> Tensor:
+        if case.get("y") == "channel-last":
+            return thinops.causal_conv1d(x, weight, bias, activation="silu")[0]
+        return causal_conv1d_fn(x.mT, weight, bias, activation="silu").mT
+
     compare_passes(
         bench,
         (x, weight, bias),
         None,
-        lambda: causal_conv1d_fn(x.mT, weight, bias, activation="silu").mT,
+        ours,
         {
             "causal-conv1d": dao
             and (lambda: dao.causal_conv1d_fn(x.mT, weight, bias, activation="silu").mT),
@@ -120,9 +126,33 @@ def time_contiguous(bench: Bench, case: Case, dao: Any) -> None:
 
 
 @torch.no_grad()
+def short_documents(bench: Bench, case: Case) -> None:
+    """Of 4 to 32 tokens, each with an initial and a final state."""
+    x = random_tokens(bench, 1, case["T"], case["D"])
+    weight, bias = random_filter(bench, case["D"], 4)
+    cuts = torch.randint(4, 33, (case["T"] // 4,), device=bench.device).cumsum(0)
+    cu_seqlens = F.pad(F.pad(cuts[cuts < case["T"]], (1, 0)), (0, 1), value=case["T"])
+    states = random_tokens(bench, len(cu_seqlens) - 1, case["D"], 4)
+    options: dict[str, Any] = {"cu_seqlens": cu_seqlens, "output_final_state": True}
+    some = slice(CHECKED_CHANNELS)
+    exact = reference.causal_conv1d(
+        x[..., some].float(), weight[some], bias[some], activation="silu",
+        initial_state=states[:, some].float(), **options,
+    )  # fmt: skip
+    bench.compare(
+        "forward",
+        lambda: thinops.causal_conv1d(
+            x, weight, bias, activation="silu", initial_state=states, **options
+        ),
+        check=lambda results: relative_error((results[0][..., some], results[1][:, some]), exact),
+        ceiling=Ceiling("copy", x.clone),
+    )
+
+
+@torch.no_grad()
 def decoding(bench: Bench, case: Case, fla: Any, dao: Any) -> None:
     x = random_tokens(bench, case["N"], case["D"])
-    state = random_tokens(bench, case["N"], case["D"], 4)
+    state = random_tokens(bench, case["N"], case["D"], case.get("S", 4))
     weight, bias = random_filter(bench, case["D"], 4)
     exact = reference.causal_conv1d_update(
         x[:, None].float(), state.float(), weight, bias, activation="silu"
@@ -130,8 +160,9 @@ def decoding(bench: Bench, case: Case, fla: Any, dao: Any) -> None:
     filters, offsets = weight.to(x.dtype)[:, None], bias.to(x.dtype)
 
     def plain() -> Tensor:
-        state.copy_(torch.cat([state[..., 1:], x[..., None]], -1))
-        return F.silu(F.conv1d(state, filters, offsets, groups=len(weight)))
+        taps = torch.cat([state[..., -3:], x[..., None]], -1)
+        state.copy_(taps[..., -state.shape[2] :])
+        return F.silu(F.conv1d(taps, filters, offsets, groups=len(weight)))
 
     bench.compare(
         "step",
@@ -187,10 +218,14 @@ def run(bench: Bench) -> None:
     widths = [{"T": 16384, "D": 4096, "W": width} for width in (2, 8, 16)]
     for case in bench.cases("widths", gpu=widths, cpu=[{"T": 128, "D": 64, "W": 8}]):
         packed(bench, case, fla, None)
-    rows = [{"B": 8, "D": 4096, "T": length} for length in (2048, 2047)]
+    rows: list[Case] = [{"B": 8, "D": 4096, "T": length} for length in (2048, 2047)]
+    rows += [{"B": 512, "D": 4096, "T": 32}, {"B": 128, "D": 4096, "T": 100}]
+    rows += [{**rows[0], "y": "channel-last"}, {"B": 8, "D": 512, "T": 2048, "W": 128}]
     for case in bench.cases("time-contiguous", gpu=rows, cpu=[{"B": 2, "D": 64, "T": 128}]):
         time_contiguous(bench, case, dao)
-    steps = [{"N": count, "D": 4096} for count in (1, 128, 1024)]
+    for case in bench.cases("states", gpu=[{"T": 16384, "D": 4096}], cpu=[{"T": 128, "D": 64}]):
+        short_documents(bench, case)
+    steps = [{"N": count, "D": 4096} for count in (1, 128, 1024)] + [{"N": 256, "D": 4096, "S": 3}]
     for case in bench.cases("decoding", gpu=steps, cpu=[{"N": 4, "D": 256}]):
         decoding(bench, case, fla, dao)
     for case in bench.cases("overhead", gpu=[{"D": 8}], cpu=[{"D": 8}]):

@@ -13,6 +13,8 @@ def restride(x, striding):
     """The same values with other strides, among NaNs that show any stray read."""
     if striding == "contiguous" or x.ndim == 0:
         return x.contiguous()
+    if striding == "transposed":
+        return x.mT.contiguous().mT if x.ndim > 1 else x
     if striding == "reversed":
         order = list(reversed(range(x.ndim)))
         return x.permute(order).contiguous().permute(order)

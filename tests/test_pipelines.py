@@ -192,20 +192,29 @@ def test_block_sparse_softmax(check, columns):
 
 
 @pytest.mark.parametrize(
-    ("width", "time_contiguous"), [(4, False), (8, False), (4, True), (11, False)]
+    ("file", "width", "length"),
+    [
+        ("channel_last", 4, 200),
+        ("channel_last", 8, 200),
+        ("any_width", 11, 200),
+        ("channel_first", 4, 249),
+        ("short_rows", 4, 248),
+        ("transposing", 4, 200),
+    ],
 )
-def test_convolution(check, width, time_contiguous):
+def test_convolution(check, file, width, length):
     def swish(function):
         return lambda x, weight, bias: function(x, weight, bias, activation="swish")[0]
 
     def channels_first(x, weight, bias):
         return causal_conv1d_fn(x.mT, weight, bias, activation="swish").mT
 
-    x = torch.randn(2, 72, 200).mT if time_contiguous else torch.randn(2, 200, 72)
+    adapted = file in ("channel_first", "short_rows")
+    x = torch.randn(2, 72, length).mT
+    x = x if adapted or file == "transposing" else x.contiguous()
     inputs = x.to(BF16), torch.randn(72, width), torch.randn(72)
-    files = "channel_first" if time_contiguous else "any_width" if width > 8 else "channel_last"
-    ours = channels_first if time_contiguous else swish(thinops.causal_conv1d)
-    check(ours, swish(conv.causal_conv1d), *inputs, on_hopper=files)
+    ours = channels_first if adapted else swish(thinops.causal_conv1d)
+    check(ours, swish(conv.causal_conv1d), *inputs, on_hopper=file)
 
 
 @pytest.mark.parametrize("classes", [1000, 20000])

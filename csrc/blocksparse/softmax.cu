@@ -217,6 +217,7 @@ static __global__ void __launch_bounds__(MAX_THREADS, 2)
   }
 }
 
+#define TUNE(name, value) (getenv(name) ? atoi(getenv(name)) : (value))
 static int log2_of(int64_t power) { return __builtin_ctzll(power); }
 
 // `tensors` are read: one forward, two backward.
@@ -226,12 +227,12 @@ static Grid divide_work(const SoftmaxParams *p, int tensors, Softmax *s) {
   const int64_t row_vectors = layout.block * dtype_size(p->in.dtype) / 16;
   // A few very long rows go in rounds rather than have all rows take their room.
   const int64_t blocks =
-      clamp64(2 * ceil_div(layout.nnz, block_rows), ceil_div(longest, 4), longest);
+      clamp64(2 * ceil_div(layout.nnz, block_rows), ceil_div(longest, TUNE("SD", 4)), longest);
   // A segment is 128 bytes at least, and more if rows are so short that a warp would lack work.
   int64_t segment = max64(row_vectors, 8);
-  while (segment < 32 && tensors * blocks * segment <= 256) segment *= 2;
+  while (segment < 32 && tensors * blocks * segment <= TUNE("SG", 256)) segment *= 2;
   const int64_t threads =
-      min64(round_up(ceil_div(tensors * blocks * segment, VECTORS_PER_THREAD), 32), MAX_THREADS);
+      min64(round_up(ceil_div(tensors * blocks * segment, TUNE("SV", VECTORS_PER_THREAD)), 32), MAX_THREADS);
   const int64_t slots =
       min64(ceil_div(blocks * segment, threads), MAX_SLOT_BYTES / (tensors * threads * 16));
   const int part_shift = log2_of(layout.block * row_vectors / segment);

@@ -36,6 +36,8 @@ DEVICE Line weight_line(const Tensor *weight, int64_t d) {
 template <typename T>
 DEVICE void load_elements(const Line *line, int64_t first, float *out) {
   const T *from = (const T *)line->tensor->data + line->offset + first * line->step;
+  if (line->step == 1 && first >= 0 && first + OCTET <= line->length && (uintptr_t)from % 16 == 0)
+    return load_vectors<OCTET>(from, out);
   const int begin = (int)clamp64(-first, 0, OCTET);
   const int end = (int)clamp64(line->length - first, 0, OCTET);
 #pragma unroll
@@ -80,8 +82,11 @@ static inline int64_t octet_count(const Tensor *x) {
 
 // An octet past the last has no rows.
 DEVICE ChannelOctet locate_octet(const Tensor *x, int64_t index) {
-  const int64_t d = split_off(&index, x->shape[2]);
-  const int64_t row = split_off(&index, ceil_div(x->shape[1], OCTET)) * OCTET;
+  const int64_t octets = ceil_div(x->shape[1], OCTET);
+  const bool along_time = runs_along_time(x);
+  const int64_t inner = split_off(&index, along_time ? octets : x->shape[2]);
+  const int64_t outer = split_off(&index, along_time ? x->shape[2] : octets);
+  const int64_t row = (along_time ? inner : outer) * OCTET, d = along_time ? outer : inner;
   return {index, row, d, index < x->shape[0] ? (int)min64(OCTET, x->shape[1] - row) : 0};
 }
 
@@ -100,10 +105,11 @@ DEVICE Token locate_token(const ConvInputs *in, const ChannelOctet *w, int i) {
   return {s, row - s.start, row >= s.start && tap_counts(in, &s, row - s.start, 0)};
 }
 
-// Whether eight tokens from `first` lie in one sequence and take all their taps from it.
+// Whether eight tokens from `first` lie in one sequence and take all their taps from it, or as
+// zeros.
 DEVICE bool is_interior(const ConvInputs *in, const Token *first) {
   return first->live && !given(&in->seq_idx) && first->t + OCTET <= first->sequence.length &&
-         first->t >= in->weight.shape[1] - 1;
+         (!given(&in->initial_state) || first->t >= in->weight.shape[1] - 1);
 }
 
 DEVICE float pre_activation(const ConvInputs *in, const Token *token, int64_t d) {

@@ -89,7 +89,8 @@ DEVICE void add_tap_sums(const AnyWidthBackward *params, const Sequence *s, int6
   const ConvInputs *in = &params->conv.in;
   const int64_t width = in->weight.shape[1];
   const Line g = sequence_line(&params->g, s, d);
-  const int64_t interior = given(&in->seq_idx) ? end : clamp64(width - 1, begin, end);
+  const int64_t reads_state = given(&in->initial_state) ? width - 1 : 0;
+  const int64_t interior = given(&in->seq_idx) ? end : clamp64(reads_state, begin, end);
 #pragma unroll 1
   for (int64_t k = last - (OCTET - 1); k <= min64(last, width - 1) && begin < interior; k++) {
     float sum = 0;
@@ -114,7 +115,10 @@ static __global__ void __launch_bounds__(THREADS, 3)
   const ConvInputs *in = &params.conv.in;
   const int64_t width = in->weight.shape[1], channels = in->x.shape[2];
   int64_t part = thread_index();
-  const int64_t d = split_off(&part, channels), octet = split_off(&part, tap_octets(in) + 1);
+  const bool along_time = runs_along_time(&in->x);
+  const int64_t inner = split_off(&part, along_time ? tap_octets(in) + 1 : channels);
+  const int64_t outer = split_off(&part, along_time ? channels : tap_octets(in) + 1);
+  const int64_t d = along_time ? outer : inner, octet = along_time ? inner : outer;
   if (part >= params.groups * params.segments) return;
   const int64_t last = octet * OCTET + OCTET - 1;
   const bool is_bias = octet == tap_octets(in);
@@ -144,7 +148,9 @@ static Grid grid_of(int64_t threads) { return {ceil_div(threads, THREADS), THREA
 Status any_width_bwd(const ConvBackward *p, const Call *call) {
   const Tensor *x = &p->in.x;
   AnyWidthBackward params = {*p};
-  TRY(scratch_tensor(call, F32, 3, x->shape, &params.g));
+  const Tensor model = runs_along_time(x) ? transposed(*x, 1, 2) : *x;
+  TRY(scratch_tensor(call, F32, 3, model.shape, &params.g));
+  if (runs_along_time(x)) params.g = transposed(params.g, 1, 2);
   TRY(launch<conv_bwd_activation>(call, grid_of(octet_count(x)), params));
   TRY(launch<conv_bwd_tokens>(call, grid_of(octet_count(&p->dx)), params));
   TRY(launch<conv_bwd_state>(call, grid_of(element_count(&p->dinitial)), params));

@@ -120,6 +120,27 @@ DEVICE uint32_t lane_rows(const TokenSpan *span, uint32_t rows) {
   return lane_channel<T>() < span->channels ? rows >> lane_index() / LANES_PER_ROW<T> : 0;
 }
 
+// Eight lanes take a channel's tokens, so that a load touches four lines of memory and not 32.
+template <typename T>
+DEVICE void fetch_columns(const T *from, const Tensor *tensor, const TokenSpan *span, uint32_t rows,
+                          Stage<T> *to) {
+  constexpr int AT_ONCE = 4, CHANNELS = 32 / STAGE * QUAD;
+  const int row = lane_index() % STAGE;
+  if (!(rows >> row & 1)) return;
+#pragma unroll 1
+  for (int first = lane_index() / STAGE * QUAD; first < span->channels;
+       first += AT_ONCE * CHANNELS) {
+    Quad<T> quads[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE * QUAD; i++) {
+      const int c = min(first + i / QUAD * CHANNELS + i % QUAD, span->channels - 1);
+      quads[i / QUAD].at[i % QUAD] = from[c * tensor->stride[2] + row];
+    }
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++) to->rows[row][(first + i * CHANNELS) / QUAD] = quads[i];
+  }
+}
+
 // Rows without a token keep whatever they held: no tap reads them.
 template <typename T>
 DEVICE void fetch_stage(const Lines<T> *lines, const TokenSpan *span, int stage, Stage<T> *to) {
@@ -134,6 +155,7 @@ DEVICE void fetch_stage(const Lines<T> *lines, const TokenSpan *span, int stage,
     }
     return;
   }
+  if (runs_along_time(lines->tensor)) return fetch_columns(from, lines->tensor, span, rows, to);
   // These loads stall the warp, so the next stage is at least brought to L2.
   const int ahead = STAGE + lane_index() % STAGE, channel = lane_index() / STAGE * 32;
   if (stage * STAGE + ahead < span->end && channel < span->channels)

@@ -24,21 +24,62 @@ struct StripForward {
   ConvForward conv;
   StripPlan plan;
   unsigned state_blocks;
-  bool x_vectors, residual_vectors, y_vectors;
+  bool x_vectors, residual_vectors, y_vectors, final_taps;
 };
 
-template <int W>
-DEVICE void forward_ends(const ConvForward *p) {
-  int64_t n = thread_index();
-  const int64_t d = split_off(&n, p->in.x.shape[2]);
-  if (n >= conv_sequence_count(&p->in)) return;
-  const Sequence s = conv_sequence(&p->in, n);
-  const Prefix<W> prefix = load_prefix<W>(&p->in, &s, d);
+// For COUNT channels that are 32 apart. It is bound by latency, so it loads for all of them before
+// it stores for any.
+template <typename T, int W, int COUNT>
+DEVICE void forward_ends(const StripForward *params, const Sequence &s, int64_t first) {
+  const ConvForward *p = &params->conv;
+  const Tensor *x = &p->in.x, *final_state = &p->final_state;
+  const int64_t slots = p->in.state_length;
+  const bool from_x_alone = given(final_state) && slots <= W && slots <= s.length;
+  Prefix<W> prefixes[COUNT];
+  Taps<T, W> last[COUNT] = {};
 #pragma unroll
-  for (int t = 0; t < W - 1; t++) {
-    if (t < prefix.tokens) write_output(p, s.batch, s.start + t, d, prefix.pre[t]);
+  for (int c = 0; c < COUNT; c++) {
+    const int64_t d = min64(first + 32 * c, x->shape[2] - 1);
+    const T *tail = (const T *)x->data + token_offset(x, &s, s.length - slots, d);
+#pragma unroll
+    for (int slot = 0; slot < W; slot++) {
+      if (from_x_alone && slot < slots) last[c].at[slot] = tail[slot * x->stride[1]];
+    }
   }
-  if (given(&p->final_state)) write_final_state(p, &s, d);
+  load_prefixes<W, COUNT>(&p->in, &s, first, prefixes);
+#pragma unroll
+  for (int c = 0; c < COUNT; c++) {
+    const int64_t d = first + 32 * c, state = offset_of(final_state, s.number, d, 0);
+    if (d >= x->shape[2]) break;
+#pragma unroll
+    for (int t = 0; t < W - 1; t++) {
+      if (t < prefixes[c].tokens) write_output(p, s.batch, s.start + t, d, prefixes[c].pre[t]);
+    }
+    if (from_x_alone && params->final_taps) {
+      *(Taps<T, W> *)((T *)final_state->data + state) = last[c];
+    } else if (from_x_alone) {
+#pragma unroll
+      for (int slot = 0; slot < W; slot++) {
+        if (slot < slots)
+          store_float(final_state, state + slot * final_state->stride[2],
+                      to_float(last[c].at[slot]));
+      }
+    }
+  }
+  if (!given(final_state) || from_x_alone) return;
+#pragma unroll 1
+  for (int64_t d = first; d < min64(first + 32 * COUNT, x->shape[2]); d += 32)
+    write_final_state(p, &s, d);
+}
+
+// A warp takes a strip of one sequence.
+template <typename T, int W>
+DEVICE void forward_ends(const StripForward *params) {
+  constexpr int COUNT = 8 / W;  // more would spill
+  const Sequence s = conv_sequence(&params->conv.in, blockIdx.x / params->plan.strips);
+  const int64_t first = (int64_t)(blockIdx.x % params->plan.strips) * STRIP + lane_index();
+#pragma unroll 1
+  for (int c = 0; c < QUAD; c += COUNT) forward_ends<T, W, COUNT>(params, s, first + 32 * c);
 }
 
 // A slot of the ring holds a stage of x and, when INPUTS is 2, one of the residual.
@@ -65,7 +106,7 @@ static __global__ void __launch_bounds__(32, RESIDENT_WARPS<W> < MAX_RESIDENT_BL
                                                  : MAX_RESIDENT_BLOCKS)
     channel_last_fwd_kernel(const __grid_constant__ StripForward params) {
   const ConvForward *p = &params.conv;
-  if (blockIdx.x < params.state_blocks) return forward_ends<W>(p);
+  if (blockIdx.x < params.state_blocks) return forward_ends<T, W>(&params);
   const TokenSpan span = open_span<W>(&p->in.x, &params.plan, blockIdx.x - params.state_blocks, 0);
   Stage<T> *ring = (Stage<T> *)dynamic_shared();
   const Lines<T> inputs[] = {open_lines<T>(&p->in.x, params.x_vectors, &span),
@@ -106,11 +147,12 @@ static Status launch_strips(const ConvForward *p, const Call *call) {
   const int64_t spans = spans_to_fill(x, RESIDENT_WARPS<W> * call->multiprocessors);
   params.plan = plan_strips(x, W - 1, spans, MAX_STAGES<W>);
   const bool states = given(&p->in.initial_state) || given(&p->final_state);
-  const int64_t state_blocks = states ? ceil_div(conv_sequence_count(&p->in) * x->shape[2], 32) : 0;
+  const int64_t state_blocks = states ? conv_sequence_count(&p->in) * params.plan.strips : 0;
   params.state_blocks = (unsigned)state_blocks;
   params.x_vectors = rows_are_vectors(&p->in.x);
   params.residual_vectors = rows_are_vectors(&p->residual);
   params.y_vectors = rows_are_vectors(&p->y);
+  params.final_taps = holds_taps(&p->final_state, W) && p->final_state.dtype == x->dtype;
   const Grid grid = {state_blocks + params.plan.warps, 32, DEPTH * INPUTS * (int)sizeof(Stage<T>)};
   return launch<channel_last_fwd_kernel<T, W, INPUTS>>(call, grid, params);
 }

@@ -18,6 +18,12 @@ Status channel_last_fwd(const ConvForward *p, const Call *call);
 Status channel_last_bwd(const ConvBackward *p, const Call *call);
 Status channel_first_fwd(const ConvForward *p, const Call *call);
 Status channel_first_bwd(const ConvBackward *p, const Call *call);
+// For rows that a warp can hold whole, wherever they start.
+constexpr int MAX_SHORT_ROW = 248;
+Status short_rows_fwd(const ConvForward *p, const Call *call);
+Status short_rows_bwd(const ConvBackward *p, const Call *call);
+// From a channel-first x to a y whose rows are vectors.
+Status transposing_fwd(const ConvForward *p, const Call *call);
 Status any_width_fwd(const ConvForward *p, const Call *call);
 Status any_width_bwd(const ConvBackward *p, const Call *call);
 
@@ -37,6 +43,23 @@ DEVICE int64_t split_off(int64_t *index, int64_t size) {
   *index = rest;
   return coordinate;
 }
+
+// Slots of one channel's state or weights, as one access.
+template <typename T, int W>
+struct __align__(sizeof(T) * W) Taps {
+  T at[W];
+};
+
+// Whether the last two dimensions are [D, width], contiguous and aligned to whole channels.
+static inline bool holds_taps(const Tensor *t, int width) {
+  const int last = t->ndim - 1;
+  return given(t) && t->shape[last] == width && t->stride[last] == 1 &&
+         t->stride[last - 1] == width && t->stride[0] % width == 0 &&
+         (uintptr_t)t->data % (width * dtype_size(t->dtype)) == 0;
+}
+
+// Whether neighbouring threads should take neighbouring tokens of a [B, T, D] tensor.
+HOST_DEVICE bool runs_along_time(const Tensor *t) { return t->stride[1] == 1 && t->stride[2] != 1; }
 
 // Activates `pre`, adds the residual and stores the result.
 DEVICE void write_output(const ConvForward *p, int64_t batch, int64_t row, int64_t d, float pre) {

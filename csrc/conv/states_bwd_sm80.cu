@@ -29,7 +29,8 @@ DEVICE void add_gradient(const ConvBackward *p, const Sequence *s, int64_t t, in
 // `sums` holds dweight by tap, then dbias.
 template <int W>
 DEVICE void backward_ends(const ConvBackward *p, const Sequence *s, int64_t d, float *sums) {
-  const Prefix<W> prefix = load_prefix<W>(&p->in, s, d);
+  Prefix<W> prefix;
+  load_prefixes<W, 1>(&p->in, s, d, &prefix);
   float shares[2 * (W - 1)] = {};
 #pragma unroll
   for (int t = 0; t < W - 1; t++) {

@@ -13,61 +13,71 @@ static __global__ void __launch_bounds__(THREADS)
   if (n < p.x.shape[0]) step_channel(&p, n, d);
 }
 
-// One token and a state of exactly W slots, all contiguous, so that a channel's state and its
-// weights are one access each and every load is in flight at once.
-template <typename T, int W>
-struct __align__(sizeof(T) * W) Taps {
-  T at[W];
-};
+constexpr int USUAL_WIDTH = 4;
 
-template <typename T, typename Weight, int W>
+// One token, and at most USUAL_WIDTH taps and slots, so that every load is in flight at once. Both
+// are held oldest first and aligned to the end. WHOLE moves each in one access.
+template <typename T, typename Weight, bool WHOLE>
 static __global__ void __launch_bounds__(THREADS)
     conv_update_token(const __grid_constant__ ConvUpdate p) {
+  constexpr int W = USUAL_WIDTH;
   const unsigned blocks_per_row = ((unsigned)p.x.shape[2] + THREADS - 1) / THREADS;
   const int64_t n = blockIdx.x / blocks_per_row;
   const int64_t d = blockIdx.x % blocks_per_row * THREADS + threadIdx.x;
   if (d >= p.x.shape[2]) return;
+  const int first_tap = WHOLE ? 0 : W - (int)p.weight.shape[1];
+  const int first_slot = W - (int)p.state.shape[2];
   const T x = ((const T *)p.x.data)[offset_of(&p.x, n, 0, d)];
-  const Taps<Weight, W> weights = ((const Taps<Weight, W> *)p.weight.data)[d];
+  const Weight *taps = (const Weight *)p.weight.data + d * p.weight.stride[0];
+  Taps<Weight, W> weights = {};
+  if (WHOLE) weights = *(const Taps<Weight, W> *)taps;
+#pragma unroll
+  for (int k = 0; !WHOLE && k < W; k++) {
+    if (k >= first_tap) weights.at[k] = taps[(k - first_tap) * p.weight.stride[1]];
+  }
   const int64_t row = state_row(&p, n);
   float y = 0;
   if (row >= 0) {
-    Taps<T, W> *state = (Taps<T, W> *)((T *)p.state.data + row * p.state.stride[0]) + d;
-    Taps<T, W> inputs = *state;
+    T *state = (T *)p.state.data + offset_of(&p.state, row, d, 0);
+    const auto slot_at = [&](int k) { return state + (k - first_slot) * p.state.stride[2]; };
+    Taps<T, W> inputs = {};
+    if (WHOLE) inputs = *(Taps<T, W> *)state;
+#pragma unroll
+    for (int k = 1; !WHOLE && k < W; k++) {
+      if (k >= first_slot) inputs.at[k] = *slot_at(k);
+    }
     y = bias_at(&p.bias, d);
 #pragma unroll
-    for (int slot = 0; slot < W; slot++) {
-      inputs.at[slot] = slot + 1 < W ? inputs.at[(slot + 1) % W] : x;
-      y += to_float(weights.at[slot]) * to_float(inputs.at[slot]);
+    for (int k = 0; k < W; k++) {
+      inputs.at[k] = k + 1 < W ? inputs.at[(k + 1) % W] : x;
+      if (k >= first_tap) y += to_float(weights.at[k]) * to_float(inputs.at[k]);
     }
     if (p.silu) y = silu(y);
     if (given(&p.residual)) y += load_float(&p.residual, offset_of(&p.residual, n, 0, d));
-    *state = inputs;
+    if (WHOLE) *(Taps<T, W> *)state = inputs;
+#pragma unroll
+    for (int k = 0; !WHOLE && k < W; k++) {
+      if (k >= first_slot) *slot_at(k) = inputs.at[k];
+    }
   }
   ((T *)p.y.data)[offset_of(&p.y, n, 0, d)] = from_float<T>(y);
 }
 
-// Whether the last two dimensions are [D, width], contiguous and aligned to whole channels.
-static bool holds_taps(const Tensor *t, int width) {
-  const int last = t->ndim - 1;
-  return t->shape[last] == width && t->stride[last] == 1 && t->stride[last - 1] == width &&
-         t->stride[0] % width == 0 && (uintptr_t)t->data % (width * dtype_size(t->dtype)) == 0;
-}
-
-template <typename T, int W>
+template <typename T>
 static Status update_token(const ConvUpdate *p, const Call *call) {
   const Grid grid = {p->x.shape[0] * ceil_div(p->x.shape[2], THREADS), THREADS};
-  return p->weight.dtype == F32 ? launch<conv_update_token<T, float, W>>(call, grid, *p)
-                                : launch<conv_update_token<T, T, W>>(call, grid, *p);
+  return WITH_BOOL(WHOLE, holds_taps(&p->state, USUAL_WIDTH) && holds_taps(&p->weight, USUAL_WIDTH),
+                   p->weight.dtype == F32
+                       ? launch<conv_update_token<T, float, WHOLE>>(call, grid, *p)
+                       : launch<conv_update_token<T, T, WHOLE>>(call, grid, *p));
 }
 
 extern "C" Status conv_update_cuda(const ConvUpdate *p, const Call *call) {
-  constexpr int USUAL_WIDTH = 4;
   const Dtype dtype = p->x.dtype;
   if (p->x.shape[1] == 1 && p->x.shape[2] <= INT32_MAX && !given(&p->positions) &&
       p->state.dtype == dtype && (p->weight.dtype == dtype || p->weight.dtype == F32) &&
-      holds_taps(&p->state, USUAL_WIDTH) && holds_taps(&p->weight, USUAL_WIDTH)) {
-    return WITH_FLOAT_TYPE(dtype, update_token<T, USUAL_WIDTH>(p, call));
+      p->state.shape[2] <= USUAL_WIDTH && p->weight.shape[1] <= USUAL_WIDTH) {
+    return WITH_FLOAT_TYPE(dtype, update_token<T>(p, call));
   }
   const Grid grid = {ceil_div(p->x.shape[0] * p->x.shape[2], THREADS), THREADS};
   return launch<conv_update_general>(call, grid, *p);

@@ -16,6 +16,7 @@ enum { K_OPERAND, V_OPERAND };
 struct UnionParams {
   TensorMap q_map, maps[2];
   Unions u;
+  int pf;
 };
 
 template <int K_, int V_>
@@ -160,6 +161,22 @@ DEVICE void clear_spare_rows(const Unions &u, Memory &memory) {
   fence_async_proxy();
 }
 
+// A tile with few steps would spend much of its time waiting for these at its end. Two threads
+// share a row.
+DEVICE void prefetch_branches(const Unions &u, const UnionTile &tile) {
+  const int row = threadIdx.x / 2, token = row / u.group;
+  if (token >= tile.tokens) return;
+  const HeadRow at = {tile.batch, tile.first_token + token, tile.head * u.group + row % u.group};
+#pragma unroll
+  for (int b = 1; b < BRANCHES; b++) {
+    const Tensor &o = u.p.branches[b].o;
+    if (!given(&o)) continue;
+#pragma unroll 1
+    for (int column = threadIdx.x % 2 * PANEL; column < o.shape[3]; column += 2 * PANEL)
+      prefetch_l2((const uint16_t *)o.data + offset_of(o, at) + column * o.stride[3]);
+  }
+}
+
 // Fills in the tile's list and starts its loads. Fails if the block has no tile.
 template <typename Memory>
 DEVICE bool open_tile(const UnionParams &params, Memory &memory) {
@@ -178,6 +195,7 @@ DEVICE bool open_tile(const UnionParams &params, Memory &memory) {
 #pragma unroll 1
   for (int step = threadIdx.x; step < steps; step += blockDim.x)
     memory.list[step] = list_element(list, step);
+  if (steps <= params.pf) prefetch_branches(u, tile);
   clear_spare_rows(u, memory);
   __syncthreads();
   return true;
@@ -234,7 +252,7 @@ Status shape_union_sm90(Unions *u) {
 
 Status select_union_sm90(const Unions *u, const Call *call) {
   const SelectParams &p = u->p;
-  UnionParams params = {{}, {}, *u};
+  UnionParams params = {{}, {}, *u, getenv("PF") ? atoi(getenv("PF")) : 8};
   const int q_box[4] = {1, u->tokens, u->group, PANEL}, key_box[4] = {1, KEYS, 1, PANEL};
   const auto map_keys = given(&p.cu_k) ? make_packed_tensor_map : make_tensor_map;
   TRY(make_tensor_map(&params.q_map, &p.q, q_box, PANEL_ROW_BYTES));

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import thinops
 from tests import integration
 from tests.accuracy import compare
+from tests.attention.helpers import cancellation_noise
 from tests.helpers import offsets, qkv
 from thinops.blocksparse import Layout
 from thinops.reference.attention import attention as reference
@@ -46,7 +47,7 @@ def check(ranks, q, k, v, *, learned=None, **options):
     def whole(q, k, v, *values):
         return reference(q, k, v, **options, **dict(zip(learned, values, strict=True)))
 
-    compare(split, whole, q, k, v, *learned.values())
+    compare(split, whole, q, k, v, *learned.values(), noise=cancellation_noise(q, v))
 
 
 def masks_of_every_kind(ranks):

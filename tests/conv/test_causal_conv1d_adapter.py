@@ -48,6 +48,13 @@ def test_time_contiguous(device, dtype, length, width):
     assert check_plain(*problem(2, 5, length, width, device, dtype)).is_contiguous()
 
 
+# A thread takes up to eight batch entries, and a row 1 to 32 lanes.
+@pytest.mark.parametrize("length", [8, 32, 50, 247, 248, 249])
+@pytest.mark.parametrize("width", [3, 8])
+def test_many_short_rows(device, dtype, length, width):
+    check_plain(*problem(11, 37, length, width, device, dtype))
+
+
 @given(
     length=st.integers(0, 20) | st.integers(225, 500),
     width=st.integers(1, 8),

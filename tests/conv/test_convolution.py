@@ -43,6 +43,14 @@ def test_strides(device, dtype, striding, channels):
     check_convolution(device, dtype, (2, 21, channels), 4, striding=striding, **EVERYTHING)
 
 
+# A tile of the transposing forward is 64 tokens by 64 or 128 channels.
+@pytest.mark.parametrize("length", [3, 64, 139])
+@pytest.mark.parametrize("width", [1, 4, 8, 40])
+@pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
+def test_time_contiguous(device, dtype, length, width, options):
+    check_convolution(device, dtype, (2, length, 136), width, striding="transposed", **options)
+
+
 @pytest.mark.parametrize("other", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("residual", [False, True])
 def test_mixed_dtypes(device, dtype, other, residual):

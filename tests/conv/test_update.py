@@ -39,6 +39,21 @@ def test_one_token_with_the_usual_state(device, dtype, weight_dtype, rows):
     )
 
 
+@pytest.mark.parametrize(("width", "slots"), [(4, 3), (3, 2), (2, 4), (1, 0)])
+@pytest.mark.parametrize("rows", [None, [4, -1, 0]])
+@pytest.mark.parametrize("striding", ["contiguous", "reversed"])
+def test_one_token_with_other_short_states(device, dtype, width, slots, rows, striding):
+    state = random(3 if rows is None else 5, 200, slots, device=device, dtype=dtype)
+    check_update(
+        random(3, 1, 200, device=device, dtype=dtype),
+        restride(state, striding),
+        random(200, width, device=device),
+        random(200, device=device),
+        None,
+        state_indices=rows and torch.tensor(rows, device=device),
+    )
+
+
 @given(
     data=st.data(),
     width=st.integers(1, 10),
