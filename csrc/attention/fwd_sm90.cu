@@ -117,7 +117,7 @@ DEVICE void forward_tile(const HopperParams &params, Shared<S> &shared, const Wo
     }
 
     // The keys at a window's edge are a query's neighbours, and often its largest.
-    const bool tries = S::TRIES && steady && !(step.flags & EDGE);
+    const bool tries = steady && !(step.flags & EDGE);
     if (tries) {
       wgmma_wait<0>();
       hold_registers(out);
@@ -160,16 +160,6 @@ static __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
 }
 
 template <typename S>
-struct NoTry : S {
-  static constexpr bool TRIES = false;
-};
-struct Lone : Shape<FWD, 128, 128, 128, 128, 2, 2, 1, 4096> {
-  static constexpr bool SHARES_LOADS = false;
-  static constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
-};
-// TRIALS
-
-template <typename S>
 static Status launch_divided(const Params &p, const Call *call) {
   HopperParams params = {{}, {}, {}, p};
   Grid grid;
@@ -184,12 +174,14 @@ static Status launch_shape(Params p, const Call *call) {
   TRY(divide_forward(&p, S::ROWS, S::COLUMNS, S::BLOCKS * call->multiprocessors, call));
   if constexpr (S::K == 32) {
     using Narrow = Shape<FWD, 16, 16, S::ROWS, S::COLUMNS, 4, 4, S::BLOCKS, 2048>;
-    if (tune("FW") && widest_head(p) <= 16) return launch_divided<NoTry<Basic<Narrow>>>(p, call);
     if (is_basic(p))
       return (widest_head(p) <= 16 ? launch_divided<Basic<Narrow>>
                                    : launch_divided<Basic<S>>)(p, call);
   }
-  if (S::K == 128 && S::ROWS == 128 && tune("FW")) return launch_divided<Lone>(p, call);
+  if constexpr (S::K <= 128 && S::COLUMNS == 128) {
+    if (given(&p.a.page_table) && p.a.k.shape[1] % S::COLUMNS != 0)
+      return launch_divided<Paged<S>>(p, call);
+  }
   return launch_divided<S>(p, call);
 }
 

@@ -5,7 +5,6 @@
 // uses one streamed chunk while the next is in flight: first the chunks that sum to S and dP, then
 // those of the outputs. Up to two resident chunks stay in shared memory, or four on a GPU that has
 // the room. More of them stream too, through two buffers.
-#include <stdlib.h>
 #include "attention/chunks_sm80.cuh"
 #include "attention/softmax_fwd.cuh"
 #include "cuda/launch.cuh"
@@ -185,7 +184,7 @@ static Status launch_pass(const Params &p, const Call *call) {
   };
   const int chunks =
       chunk_count<T, BYTES>(&p.a.k) + (PASS == FWD ? 0 : chunk_count<T, BYTES>(&p.a.v));
-  const bool stays = chunks <= 4 && bytes(chunks) <= call->shared_bytes && !getenv("NOSTAY");
+  const bool stays = chunks <= 4 && bytes(chunks) <= call->shared_bytes;
   const Grid grid = {(int64_t)p.schedule.items * slices, THREADS, bytes(stays ? chunks : 2)};
   return launch<generic_pass<T, PASS, BYTES>>(call, grid, KernelParams{p, slices, stays});
 }

@@ -22,10 +22,9 @@ struct Shape {
   static constexpr bool STAGES_BIAS = STAGING >= 2 * CELL * COLUMNS && COLUMNS % 64 == 0;
   static constexpr bool PING_PONG = PASS == FWD && ROWS > 64 && K <= 128;
   // The forward needs a step's v only with the next step's k. In a short ring that k goes first,
-  // even if it is the next tile's. A long one can afford to pass a step's k and v through one
-  // pipeline.
+  // and a long one can afford to pass a step's k and v through one pipeline.
   static constexpr bool LAGS = PASS == FWD && STAGES < 4, JOINT = PASS == FWD && !LAGS;
-  static constexpr bool BASIC = false, TRIES = true;
+  static constexpr bool BASIC = false, SHARES_LOADS = false;
   template <int OPERAND>
   using Resident = SharedTile<ROWS, OPERAND ? V : K>;
   template <int OPERAND>
@@ -36,13 +35,11 @@ struct Shape {
   // Two or three consumer warpgroups of a multiprocessor take registers from a whole producer
   // warpgroup. Several small blocks share the registers evenly with a lone producer warp.
   static constexpr bool TRADES_REGISTERS = ROWS * BLOCKS == 128 || ROWS == 192;
-  static constexpr bool SHARES_LOADS = PASS == FWD && K <= 128 && COLUMNS == 128;
   static constexpr int THREADS = 2 * ROWS + (TRADES_REGISTERS ? 128 : 32);
   static constexpr int ACCUMULATORS =
       (NEEDS_DP * (K + COLUMNS) + NEEDS_P * V + COLUMNS + (PASS == FWD) * COLUMNS / 2) / 2;
   static constexpr int PRODUCER_REGISTERS = ROWS == 192          ? 32
                                             : ACCUMULATORS > 192 ? 24
-                                            : SHARES_LOADS       ? 40
                                             : ACCUMULATORS < 180 ? 56
                                             : ROWS == 128        ? 40
                                                                  : 32;
@@ -72,6 +69,14 @@ struct Shared {
 template <typename S>
 struct Basic : S {
   static constexpr bool BASIC = true;
+};
+
+// Small pages need more loads than one warp can start, so the producer's neighbours share them.
+template <typename S>
+struct Paged : S {
+  static constexpr bool SHARES_LOADS = true;
+  static constexpr int PRODUCER_REGISTERS = S::ROWS == 128 ? 40 : S::PRODUCER_REGISTERS;
+  static constexpr int CONSUMER_REGISTERS = S::ROWS == 128 ? 232 : S::CONSUMER_REGISTERS;
 };
 
 static inline bool is_basic(const Params &p) {
@@ -157,11 +162,8 @@ template <typename S>
 DEVICE void produce(const HopperParams &params, Shared<S> &shared, int loader) {
   constexpr Pass PASS = S::PASS;
   const Params &p = problem_of<S>(params);
-  int round = 0, head_before = 0;
-  unsigned steps = 0;
-  Corner before = {};
-  bool flushed = false;
-  for (unsigned tiles = 0;; tiles++) {
+  int round = 0;
+  for (unsigned tiles = 0, steps = 0;; tiles++) {
     WorkTile claimed, &published = shared.tiles[tiles % shared.TILE_STAGES];
     if (loader == 0) {
       claimed = claim_tile<PASS>(p, &round);
@@ -180,7 +182,8 @@ DEVICE void produce(const HopperParams &params, Shared<S> &shared, int loader) {
     if (loader == 0 && !resident_waits) produce_resident(params, shared, tile, tiles);
     BlockIterator blocks = begin_blocks<PASS, S::ROWS, S::COLUMNS>(p, tile);
     int head = divide(tile.head, p.group);
-    for (bool last = false; !last; steps++, resident_waits = false) {
+    Corner before = {};
+    for (bool first = true, last = false; !last; steps++, first = resident_waits = false) {
       const Step step = next_step<PASS, S::ROWS, S::COLUMNS>(p, tile, &blocks);
       const Corner corner = S::BASIC ? Corner{{tile.s.batch}, cell_start(step, 0)}
                                      : streamed_corner<PASS>(params, tile, step);
@@ -188,18 +191,14 @@ DEVICE void produce(const HopperParams &params, Shared<S> &shared, int loader) {
       last = step.flags & LAST_STEP;
       produce_first(params, shared, tile, step, corner, head, steps, loader);
       if (S::STAGES_BIAS && PASS != FWD) prefetch_bias<PASS>(params, tile, step);
-      if (S::LAGS && steps > 0 && !flushed)
-        produce_second(params, shared, before, head_before, steps - 1, loader);
+      if (S::LAGS && !first) produce_second(params, shared, before, head, steps - 1, loader);
       if (resident_waits) produce_resident(params, shared, tile, tiles);
       if (PASS != FWD) produce_second(params, shared, corner, head, steps, loader);
-      before = corner, head_before = head, flushed = false;
+      before = corner;
     }
-    if (S::LAGS && params.eager)
-      produce_second(params, shared, before, head_before, steps - 1, loader), flushed = true;
+    if (S::LAGS) produce_second(params, shared, before, head, steps - 1, loader);
     if (loader > 0) release(shared.tile_pipeline, tiles);
   }
-  if (S::LAGS && steps > 0 && !flushed)
-    produce_second(params, shared, before, head_before, steps - 1, loader);
 }
 
 // What a consumer warp has in hand.
@@ -367,9 +366,7 @@ static Status plan_mainloop(HopperParams *params, const Call *call, Grid *grid) 
   TRY(plan_hopper(params, S::PASS, S::ROWS, S::COLUMNS, S::PANEL, S::BLOCKS, call, &grid->blocks));
   // Each loader needs a part in every step, or it could fall a phase behind the ring.
   const int parts = S::COLUMNS / (boxes_at_once(S::COLUMNS) * params->problem.box_rows);
-  if (S::SHARES_LOADS && given(&params->problem.a.page_table))
-    params->extra_loaders = (int)clamp64(parts, 1, tune("PW") ? tune("PW") : 4) - 1;
-  params->eager = tune("XT");
+  if (S::SHARES_LOADS) params->extra_loaders = (int)clamp64(parts, 1, 4) - 1;
   params->problem.stages_bias &= S::STAGES_BIAS;
   return plan_bias(params, S::PASS, S::COLUMNS);
 }

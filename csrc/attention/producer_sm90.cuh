@@ -7,14 +7,7 @@
 #include "cuda/launch.cuh"
 #include "cuda/pipeline.cuh"
 
-#include <stdlib.h>
-
 namespace attention {
-
-static inline int tune(const char *name) {
-  const char *v = getenv(name);
-  return v ? atoi(v) : 0;
-}
 
 // Every fourth lane of the producer writes a part of a step's description, and arrives for it.
 constexpr int STEP_WRITERS = 8;
@@ -72,7 +65,6 @@ struct HopperParams {
   Params problem;
   int entry_rows[2];  // with key_lengths: how many rows apart the entries of k, and of v, start
   int extra_loaders;  // FWD: warps that share the loads of small pages with the producer
-  bool eager;
   bool prefetches_bias;
   bool gathers_bias;  // the mask may hold biases that are not staged
 };

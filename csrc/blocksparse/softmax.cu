@@ -217,22 +217,25 @@ static __global__ void __launch_bounds__(MAX_THREADS, 2)
   }
 }
 
-#define TUNE(name, value) (getenv(name) ? atoi(getenv(name)) : (value))
 static int log2_of(int64_t power) { return __builtin_ctzll(power); }
 
 // `tensors` are read: one forward, two backward.
-static Grid divide_work(const SoftmaxParams *p, int tensors, Softmax *s) {
+static Grid divide_work(const SoftmaxParams *p, int tensors, const Call *call, Softmax *s) {
   const LayoutSizes &layout = p->layout;
   const int64_t block_rows = layout.heads * layout.rows, longest = max64(p->longest, 1);
   const int64_t row_vectors = layout.block * dtype_size(p->in.dtype) / 16;
   // A few very long rows go in rounds rather than have all rows take their room.
   const int64_t blocks =
-      clamp64(2 * ceil_div(layout.nnz, block_rows), ceil_div(longest, TUNE("SD", 4)), longest);
+      clamp64(2 * ceil_div(layout.nnz, block_rows), ceil_div(longest, 4), longest);
   // A segment is 128 bytes at least, and more if rows are so short that a warp would lack work.
   int64_t segment = max64(row_vectors, 8);
-  while (segment < 32 && tensors * blocks * segment <= TUNE("SG", 256)) segment *= 2;
+  while (segment < 32 && tensors * blocks * segment <= 256) segment *= 2;
+  // Small problems are bound by each thread's chain of latencies, so they get more threads.
+  const int64_t vectors = tensors * p->in.shape[0] * layout.nnz * layout.block * row_vectors;
+  const int64_t share =
+      clamp64(ceil_div(vectors, MAX_THREADS * call->multiprocessors), 2, VECTORS_PER_THREAD);
   const int64_t threads =
-      min64(round_up(ceil_div(tensors * blocks * segment, TUNE("SV", VECTORS_PER_THREAD)), 32), MAX_THREADS);
+      min64(round_up(ceil_div(tensors * blocks * segment, share), 32), MAX_THREADS);
   const int64_t slots =
       min64(ceil_div(blocks * segment, threads), MAX_SLOT_BYTES / (tensors * threads * 16));
   const int part_shift = log2_of(layout.block * row_vectors / segment);
@@ -249,7 +252,7 @@ static Grid divide_work(const SoftmaxParams *p, int tensors, Softmax *s) {
 
 extern "C" Status softmax_cuda(const SoftmaxParams *p, const Call *call, bool backward) {
   Softmax s;
-  const Grid grid = divide_work(p, backward ? 2 : 1, &s);
+  const Grid grid = divide_work(p, backward ? 2 : 1, call, &s);
   return WITH_FLOAT_TYPE(p->in.dtype,
                          WITH_BOOL(RELATIVE, given(&p->relative),
                                    backward ? launch<softmax_bwd<T, RELATIVE>>(call, grid, s)

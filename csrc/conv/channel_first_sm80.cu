@@ -47,6 +47,18 @@ DEVICE Row<T> row_of(const Tensor *tensor, const Segment *s) {
 DEVICE int octet_start(int pass) { return pass * PASS + lane_index() * OCTET; }
 DEVICE bool is_inner_lane() { return lane_index() >= 1 && lane_index() <= 30; }
 
+// open_row_filter for a whole warp, in one load.
+template <int W>
+DEVICE RowFilter<W> share_row_filter(const ConvInputs *in, int64_t channel) {
+  RowFilter<W> filter;
+  filter.width = (int)in->weight.shape[1];
+  const float own = tap_weight(&in->weight, min(lane_index(), filter.width - 1), channel);
+  filter.bias = bias_at(&in->bias, channel);
+#pragma unroll
+  for (int k = 0; k < W; k++) filter.weights[k] = __shfl_sync(ALL_LANES, own, k);
+  return filter;
+}
+
 // How many passes load together.
 constexpr int FORWARD_GROUP = 4, BACKWARD_GROUP = 2;
 
@@ -57,7 +69,7 @@ static __global__ void __launch_bounds__(32 * WARPS)
   const unsigned warp = blockIdx.x * WARPS + uniform_warp_index();
   if (warp >= params.warps) return;
   const Segment s = open_segment<T>(&params, &p->y, warp);
-  const RowFilter<W> filter = open_row_filter<W>(&p->in, s.channel);
+  const RowFilter<W> filter = share_row_filter<W>(&p->in, s.channel);
   for (int pass = 0; pass < s.passes; pass += FORWARD_GROUP) {
     Octet<T> inputs[FORWARD_GROUP];
 #pragma unroll
@@ -81,7 +93,7 @@ static __global__ void __launch_bounds__(32 * WARPS)
   const unsigned warp = blockIdx.x * WARPS + uniform_warp_index();
   if (warp >= params.warps) return;
   const Segment s = open_segment<T>(&params, given(&p->dx) ? &p->dx : &p->in.x, warp);
-  const RowFilter<W> filter = open_row_filter<W>(&p->in, s.channel);
+  const RowFilter<W> filter = share_row_filter<W>(&p->in, s.channel);
   float sums[W + 1] = {};
   for (int pass = 0; pass < s.passes; pass += BACKWARD_GROUP) {
     Octet<T> inputs[BACKWARD_GROUP], dy[BACKWARD_GROUP];

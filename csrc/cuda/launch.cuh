@@ -18,10 +18,13 @@ static Status launch(const Call *call, Grid grid, const Params &params) {
   if (grid.shared_bytes > 32 * 1024 &&
       __atomic_load_n(unlocked, __ATOMIC_ACQUIRE) != call->context) {
     cudaFuncAttributes attributes;
+    int most;  // tests may have lowered call->shared_bytes for a while
+    TRY(cuda_status(
+        cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, call->device)));
     TRY(cuda_status(cudaFuncGetAttributes(&attributes, (const void *)kernel)));
     TRY(cuda_status(cudaFuncSetAttribute((const void *)kernel,
                                          cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                         call->shared_bytes - (int)attributes.sharedSizeBytes)));
+                                         most - (int)attributes.sharedSizeBytes)));
     __atomic_store_n(unlocked, call->context, __ATOMIC_RELEASE);
   }
 

@@ -25,7 +25,6 @@ typedef struct {
   Tensor coefficients;     // fp32 [N, 4]
   Tensor row_scales;       // fp32 [N]
   bool fused;              // the answer of linear_is_fused
-  int knob;
   int64_t rows, width;     // N and V, set by the checks
 } Linear;
 

@@ -197,7 +197,7 @@ DEVICE void store_exponentials(const Linear &p, const TensorMap *map, Corner at,
     s[fragment_half(i)].sum += weight;
     return weight * factors[fragment_half(i)];
   };
-  if (!(p.knob & 1) && p.loss.formula.cap == 0) return store_dlogits<T>(map, at, staging, zero, uncapped);
+  if (p.loss.formula.cap == 0) return store_dlogits<T>(map, at, staging, zero, uncapped);
   store_dlogits<T>(map, at, staging, zero,
                    [&](int i) { return uncapped(i) * fmaxf(cap_slope(&p.loss.formula, z[i]), 0); });
 }
@@ -208,7 +208,7 @@ DEVICE void store_gradient(const Linear &p, const TensorMap *map, Corner at, con
   const Coefficients c[2] = {*coefficients_of(&p, nearest_row(p, at, 0)),
                              *coefficients_of(&p, nearest_row(p, at, 1))};
   const bool zero[2] = {vanishes(c[0]), vanishes(c[1])};
-  if (!(p.knob & 1) && p.loss.formula.cap == 0 && __all_sync(~0U, c[0].entropy == 0 && c[1].entropy == 0)) {
+  if (p.loss.formula.cap == 0 && __all_sync(~0U, c[0].entropy == 0 && c[1].entropy == 0)) {
     return store_dlogits<T>(map, at, staging, zero, [&](int i) {
       const Coefficients &row = c[fragment_half(i)];
       return exp_below(z[i], row.max) * row.softmax - row.smooth;

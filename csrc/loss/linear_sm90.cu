@@ -17,8 +17,6 @@
 #include "cuda/pipeline.cuh"
 #include "loss/linear_epilogue.cuh"
 
-#include <stdlib.h>
-static inline int knob(const char *name) { const char *v = getenv(name); return v ? atoi(v) : 0; }
 namespace loss {
 
 enum Epilogue { SCAN, GRADIENT, EXPONENTIALS };
@@ -76,9 +74,6 @@ DEVICE void produce(const ProductParams &p, Shared *shared) {
         const uint32_t full = producer_acquire(shared->pipeline, at);
         mbarrier_arrive_expect(full, STAGE_BYTES);
         tma_load_tile(x_tile(shared, at), &p.x, full, 0, 0, row, step * DEPTH);
-#ifndef THINOPS_EMULATOR
-        if (p.linear.knob & 16) { asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3, %4, %5, %5}], [%2], %6;" ::"r"(from_row(weight_tile(shared, at), rank * RANK_CLASSES).address), "l"(&p.weight), "r"(full), "r"(step * DEPTH), "r"(first_class), "r"(0), "h"((uint16_t)3) : "memory"); continue; }
-#endif
         tma_load_multicast(from_row(weight_tile(shared, at), rank * RANK_CLASSES).address,
                            &p.weight, full, 0, 0, first_class, step * DEPTH, (1 << RANKS) - 1);
       }
@@ -246,9 +241,8 @@ static Status plan_product(const Linear *linear, const Call *call, ProductParams
   s.tiles_per_band = (int)ceil_div(linear->width, TILE_CLASSES);
   const int64_t tiles = (int64_t)s.bands * s.tiles_per_band;
   s.workers = CONSUMERS * (int)clamp64(call->multiprocessors / RANKS, 1, tiles);
-  s.max_group_bands = (int)clamp64((knob("LG") ? knob("LG") << 20 : GROUP_BYTES) / (BAND_ROWS * depth * 2), 2, s.workers);
+  s.max_group_bands = (int)clamp64(GROUP_BYTES / (BAND_ROWS * depth * 2), 2, s.workers);
   p->linear = *linear;
-  p->linear.knob = knob("LE");
   p->steps = (int)ceil_div(depth, DEPTH);
   if (given(&linear->loss.dlogits))
     TRY(map_rows(&p->dlogits, &linear->loss.dlogits, 16, STORE_COLUMNS));

@@ -45,10 +45,11 @@ static int choose_quorum(const Unions *u, const Call *call) {
   const int64_t k = round_up(p->k.shape[3], 64), v = round_up(p->v.shape[3], 64);
   const int64_t step = step_cost(u) * max64(p->block / u->step_keys, 1);
   const int64_t straggler = 20 + u->group * (k / 32 + v / 4);
-  const int64_t quorum = TUNE("Q", ceil_div(step, straggler));
-  // Where even random choices reach it, stragglers are too few to pay for their launches.
+  const int64_t quorum = ceil_div(step, straggler);
+  // Where even random choices reach it in a sequence of the mean length, stragglers are too few to
+  // pay for their launches.
   const int64_t votes = u->tokens * p->indices.shape[3] * max64(p->block, u->step_keys);
-  return p->k.shape[1] * quorum * TUNE("SH", 100) / 100 <= votes ? 1 : (int)quorum;
+  return p->k.shape[1] * quorum <= votes * sequences ? 1 : (int)quorum;
 }
 
 // A chunk's first and last tiles may be found within these, whatever the offsets.
@@ -89,9 +90,11 @@ static Status run_chunks(Unions *u, bool hopper, const Call *call) {
   return OK;
 }
 
+constexpr int MAX_PARTIAL_GROUP = 10;
+
 // A partial is as wide as v, and P as a KV tile. For a wide group that outweighs the loads of v.
 static bool prefers_two_passes(const Unions *u) {
-  return u->group > TUNE("TG", 10) && u->p.block <= MAX_TILE_KEYS &&
+  return u->group > MAX_PARTIAL_GROUP && u->p.block <= MAX_TILE_KEYS &&
          u->p.v.shape[3] > MAX_TILE_KEYS;
 }
 
@@ -99,7 +102,7 @@ static bool prefers_two_passes(const Unions *u) {
 static void limit_unions(Unions *u) {
   const int64_t selection = 240 * ceil_div(u->group, 16) + 17 * u->group;
   const int64_t even = u->tokens * u->p.indices.shape[3] * selection / step_cost(u);
-  const int steps = (int)min64(even * TUNE("UL", 100) / 100, MAX_HOPPER_STEPS / u->warpgroups);
+  const int steps = (int)min64(even, MAX_HOPPER_STEPS / u->warpgroups);
   u->most_work = (int)max64(u->warpgroups * steps * 7 / 8, 1);
   u->short_keys = (int)min64(even * 3 / 2, MAX_HOPPER_STEPS) * u->step_keys;
 }
@@ -122,7 +125,7 @@ static bool needs_lists(const Unions *u) {
   const int64_t keys = u->p.k.shape[1];
   return u->quorum > 1 || (u->most_work > 0 && keys > u->short_keys) ||
          keys > MAX_HOPPER_STEPS * u->step_keys ||
-         10 * keys > TUNE("UF", 25) * u->p.indices.shape[3] * u->p.block;
+         2 * keys > 5 * u->p.indices.shape[3] * u->p.block;
 }
 
 Status select_fwd_cuda(SelectParams *p, const Call *call) {

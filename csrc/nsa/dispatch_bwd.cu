@@ -38,7 +38,7 @@ static bool takes_one_pass(const SelectParams *p, const Call *call) {
   if (p->q.dtype == F32) return true;
   const int64_t heads = group_size(&p->q, &p->k) * (p->deterministic ? 2 : 1);
   return has_feature(call, HOPPER_FEATURES) && max64(p->k.shape[3], p->v.shape[3]) <= 128 &&
-         heads * MAX_TILE_KEYS <= TUNE("NB_G", MAX_ONE_PASS_HEADS) * min64(p->block, MAX_TILE_KEYS);
+         heads * MAX_TILE_KEYS <= MAX_ONE_PASS_HEADS * min64(p->block, MAX_TILE_KEYS);
 }
 
 static Status start_key_sums(const Call *call, const Tensor *dk, const Tensor *dv, KeySums *sums) {
@@ -71,7 +71,6 @@ static Status run_chunks(Plan *plan, const Call *call) {
   if (one_pass && given(&p->dq)) plan->dq_parts = p->deterministic ? selections_per_token(p) : 1;
   plan->wide_sums = p->q.dtype != F32 && has_feature(call, HOPPER_FEATURES);
   plan->sums_keys = true;
-  plan->tune = TUNE("NB_T", 0);
   TRY(start_key_sums(call, &p->dk, &p->dv, &plan->key_sums));
   TRY(plan_workspace(plan, call, !one_pass && given(&p->dq), false));
   const int64_t dq_rows = (int64_t)plan->chunk_slabs * plan->slab_tokens * plan->group;
@@ -94,8 +93,7 @@ static bool takes_branches(const SelectParams *p, const Call *call) {
   const int64_t most_tiles = tile_count(&p->cu_q, p->q.shape[1], 1) * p->k.shape[2];
   return any && has_feature(call, HOPPER_FEATURES) && p->q.dtype == BF16 && !p->deterministic &&
          max64(p->k.shape[3], p->v.shape[3]) <= 128 && rows_are_vectors(&p->dq) &&
-         group_size(&p->q, &p->k) <= DENSE_TILE_ROWS && most_tiles <= INT32_MAX &&
-         TUNE("NB_D", 2) > 0;
+         group_size(&p->q, &p->k) <= DENSE_TILE_ROWS && most_tiles <= INT32_MAX;
 }
 
 static Status run_branches(const Plan *plan, SelectBwdParams *all, const Call *call) {
@@ -134,7 +132,7 @@ Status select_bwd_cuda(SelectBwdParams *all, const Call *call) {
   TRY(bwd_preprocess(&plan, call));
   if (!wanted || empty) return zero_gradients(p, call);
   const bool shares_keys = given(&p->branches[WINDOW].delta) && !given(&all->dense[DENSE_WINDOW].k);
-  if (all->took_branches && shares_keys && p->block >= MAX_TILE_KEYS && TUNE("NB_D", 2) > 1)
+  if (all->took_branches && shares_keys && p->block >= MAX_TILE_KEYS)
     plan.merging_window = (int)all->window;
   TRY(run_chunks(&plan, call));
   if (all->took_branches) TRY(run_branches(&plan, all, call));

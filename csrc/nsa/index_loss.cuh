@@ -12,8 +12,6 @@
 // sums in fp64 are exact, and so do not depend on their order.
 #pragma once
 
-#include <stdlib.h>
-
 #include "cuda/launch.cuh"
 #include "cuda/online_softmax.cuh"
 #include "nsa/index_loss.h"
@@ -497,7 +495,7 @@ DEVICE void read_lse(int stage, float *lse) {
 //
 // On wgmma each half of the keys is multiplied while the other's scores become weights. The second
 // half waits for the next head in `exponents`, since ptxas would not let that read `s`.
-template <typename T, bool HOPPER, int KEYS, bool STAGGER>
+template <typename T, bool HOPPER, int KEYS>
 DEVICE int score_heads(const LossPlan &plan, const KeyTile &tile, int token, Gather &gather,
                        uint32_t index_keys, float (&weights)[KEYS / 2], float (&s)[KEYS / 2],
                        float *lse) {
@@ -517,7 +515,7 @@ DEVICE int score_heads(const LossPlan &plan, const KeyTile &tile, int token, Gat
       const auto refill = [&] { gather_next<T>(plan, tile, token, gather, stage); };
       copy_async_wait<1>();
       __syncwarp();
-      if constexpr (STAGGER) {
+      if constexpr (HOPPER) {
         auto &halves = (float(&)[2][KEYS / 4]) s, &sums = (float(&)[2][KEYS / 4]) weights;
         const auto a = load_operand<T>(rows);
         start_scores(halves[0], a, keys, slice > 0);
@@ -543,11 +541,11 @@ DEVICE int score_heads(const LossPlan &plan, const KeyTile &tile, int token, Gat
       }
     } while (++slice < slices);
     if (indexer) return stage;
-    if constexpr (!STAGGER) add_weights<T>(weights, s, scale, lse);
+    if constexpr (!HOPPER) add_weights<T>(weights, s, scale, lse);
   }
 }
 
-template <typename T, bool HOPPER, int KEYS, bool STAGGER = HOPPER>
+template <typename T, bool HOPPER, int KEYS>
 static __global__ void __launch_bounds__(TILE_THREADS, 2)
     index_loss_kernel(const __grid_constant__ LossPlan plan) {
   const Plan &lists = plan.lists;
@@ -566,8 +564,8 @@ static __global__ void __launch_bounds__(TILE_THREADS, 2)
   for (int next = TOKENS;; next += TOKENS) {
     const Entry next_entry = read_entry(lists, tile, next);
     float weights[KEYS / 2] = {}, s[KEYS / 2] = {}, lse[2];
-    const int stage = score_heads<T, HOPPER, KEYS, STAGGER>(plan, tile, entry.token, gather,
-                                                            index_keys, weights, s, lse);
+    const int stage =
+        score_heads<T, HOPPER, KEYS>(plan, tile, entry.token, gather, index_keys, weights, s, lse);
     const TokenRows rows = token_rows(p, tile, entry);
     compare_with_target(plan, s, weights, lse, rows);
     Operand<T, KEYS> dz;
@@ -593,10 +591,6 @@ static Status launch_index_loss(const LossPlan *plan, const Call *call, int64_t 
         call, {blocks, TILE_THREADS, STAGE_BYTES + index_bytes}, *plan);
   }
   const int bytes = KEYS_OFFSET + plan->slices * KEYS * SLICE_BYTES + index_bytes;
-  if constexpr (HOPPER && !is_f16<T>)
-    if (getenv("IL_OLD"))
-      return launch<index_loss_kernel<T, HOPPER, KEYS, false>>(call, {blocks, TILE_THREADS, bytes},
-                                                               *plan);
   return launch<index_loss_kernel<T, HOPPER, KEYS>>(call, {blocks, TILE_THREADS, bytes}, *plan);
 }
 

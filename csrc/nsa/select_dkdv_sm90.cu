@@ -92,12 +92,6 @@ DEVICE void produce(const Plan &plan, Stream<K, V, ROWS> &stream) {
       send_rows(plan, stream, item, slab, next_row<ROWS>(plan, cursor), step++);
       if (plan.keeps_pace && threadIdx.x % 32 == 0) atomicAdd(&queue->progress, pace);
     }
-    if (plan.tune & 2) {
-      const int64_t row = key_row(plan, slab, item.first_key) >> 1;
-      for (int i = threadIdx.x % 32; i < item.keys * 4; i += 32)
-        prefetch_l2(plan.key_sums.dk + (row * 8 + i) * 32),
-            prefetch_l2(plan.key_sums.dv + (row * 8 + i) * 32);
-    }
   }
   const uint32_t full = producer_acquire(stream.keys, state_after<1>(count));
   if (threadIdx.x % 32 == 0) {

@@ -10,13 +10,12 @@
 
 namespace nsa {
 
-constexpr int KEYS = 64;
+constexpr int KEYS = 64, FEW_STEPS = 8;
 enum { K_OPERAND, V_OPERAND };
 
 struct UnionParams {
   TensorMap q_map, maps[2];
   Unions u;
-  int pf;
 };
 
 template <int K_, int V_>
@@ -195,7 +194,7 @@ DEVICE bool open_tile(const UnionParams &params, Memory &memory) {
 #pragma unroll 1
   for (int step = threadIdx.x; step < steps; step += blockDim.x)
     memory.list[step] = list_element(list, step);
-  if (steps <= params.pf) prefetch_branches(u, tile);
+  if (steps <= FEW_STEPS) prefetch_branches(u, tile);
   clear_spare_rows(u, memory);
   __syncthreads();
   return true;
@@ -252,7 +251,7 @@ Status shape_union_sm90(Unions *u) {
 
 Status select_union_sm90(const Unions *u, const Call *call) {
   const SelectParams &p = u->p;
-  UnionParams params = {{}, {}, *u, getenv("PF") ? atoi(getenv("PF")) : 8};
+  UnionParams params = {{}, {}, *u};
   const int q_box[4] = {1, u->tokens, u->group, PANEL}, key_box[4] = {1, KEYS, 1, PANEL};
   const auto map_keys = given(&p.cu_k) ? make_packed_tensor_map : make_tensor_map;
   TRY(make_tensor_map(&params.q_map, &p.q, q_box, PANEL_ROW_BYTES));

@@ -4,8 +4,6 @@
 // streams its queries and their lse through a ring. Two warpgroups take 128 of the entries each. At
 // a head size of 128 a step's exponentials take as long as its product, so a warpgroup starts the
 // next product before it turns to them.
-#include <stdlib.h>
-
 #include "cuda/gemm_sm90.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/pipeline.cuh"
@@ -82,7 +80,7 @@ DEVICE void produce(const HopperScoring &params, Memory<WIDTH> &memory) {
   load_piece({});
 }
 
-template <typename T, int WIDTH, bool INDEXER, int MODE>
+template <typename T, int WIDTH, bool INDEXER>
 DEVICE void consume(const Scoring &s, Memory<WIDTH> &memory, int half) {
   using M = Memory<WIDTH>;
   PipelineState at = {};
@@ -94,7 +92,7 @@ DEVICE void consume(const Scoring &s, Memory<WIDTH> &memory, int half) {
     Tally tally = begin_tally<INDEXER>(s, piece, half * STEP_ENTRIES);
     int steps = (piece.tokens + STEP_TOKENS - 1) / STEP_TOKENS * s.p.group;
     const auto release_step = [&] {
-      if constexpr (INDEXER || MODE) {
+      if constexpr (INDEXER) {
         consumer_release_warp(memory.step_ring, at);
       } else {
         consumer_release(memory.step_ring, at);
@@ -111,17 +109,8 @@ DEVICE void consume(const Scoring &s, Memory<WIDTH> &memory, int half) {
     }
 
     float even[STEP_ENTRIES / 2], odd[STEP_ENTRIES / 2];
-    float2 lse = {}, next_lse = {};
-    int token = 0, head = 0;  // of the next step, within the piece
+    float2 lse = {};
     const auto start = [&](float *products) {
-      if constexpr (MODE > 0) {
-        const float *first =
-            lse_of(s.p, piece.batch, piece.first_token + token, piece.head * s.p.group + head);
-        const int last = piece.tokens - 1 - token;
-        next_lse = make_float2(__ldg(first + min(step_row(), last) * s.p.lse.stride[1]),
-                               __ldg(first + min(step_row() + 8, last) * s.p.lse.stride[1]));
-        if (++head == s.p.group) head = 0, token += STEP_TOKENS;
-      }
       consumer_wait(memory.step_ring, at);
       wgmma_fence();
       start_gemm_nt<T>(products, typename M::Queries{shared_address(memory.queries[at.stage])},
@@ -131,9 +120,7 @@ DEVICE void consume(const Scoring &s, Memory<WIDTH> &memory, int half) {
     const auto finish = [&](float(&products)[STEP_ENTRIES / 2]) {
       if constexpr (!INDEXER) {
         hold_registers(tally.sums);
-        lse = MODE > 0 ? next_lse
-                       : make_float2(memory.lse[at.stage][step_row()],
-                                     memory.lse[at.stage][step_row() + 8]);
+        lse = make_float2(memory.lse[at.stage][step_row()], memory.lse[at.stage][step_row() + 8]);
       }
       wgmma_wait<0>();
       hold_registers(products);
@@ -144,43 +131,38 @@ DEVICE void consume(const Scoring &s, Memory<WIDTH> &memory, int half) {
       if constexpr (!INDEXER) add_probabilities(s, &tally, products, lse);
       end_step<INDEXER>(s, &tally, products);
     };
-    if constexpr (MODE == 2) {
-      (void)odd;
-      while (steps > 0) start(even), finish(even), absorb(even);
-    } else
-      for (start(even), finish(even);;) {
-        if (steps == 0) {
-          absorb(even);
-          break;
-        }
-        start(odd), absorb(even), finish(odd);
-        if (steps == 0) {
-          absorb(odd);
-          break;
-        }
-        start(even), absorb(odd), finish(even);
+    for (start(even), finish(even);;) {
+      if (steps == 0) {
+        absorb(even);
+        break;
       }
+      start(odd), absorb(even), finish(odd);
+      if (steps == 0) {
+        absorb(odd);
+        break;
+      }
+      start(even), absorb(odd), finish(even);
+    }
   }
 }
 
-template <typename T, int WIDTH, bool INDEXER, int MODE = 0>
+template <typename T, int WIDTH, bool INDEXER>
 __global__ void __launch_bounds__(THREADS, 1)
     score_pieces(const __grid_constant__ HopperScoring params) {
   auto &memory = *(Memory<WIDTH> *)dynamic_shared();
   if (threadIdx.x == 0) {
     init_pipeline(memory.piece_ring, 1, CONSUMERS);
-    init_pipeline(memory.step_ring, INDEXER || MODE > 0 ? 1 : 1 + 32,
-                  INDEXER || MODE ? CONSUMERS / 32 : CONSUMERS);
+    init_pipeline(memory.step_ring, INDEXER ? 1 : 1 + 32, INDEXER ? CONSUMERS / 32 : CONSUMERS);
     fence_mbarrier_init();
   }
   __syncthreads();
   const int warp = uniform_warp_index();
   if (warp < CONSUMERS / 32) {
-    claim_registers<(MODE == 1 ? 240 : 232)>();
-    consume<T, WIDTH, INDEXER, MODE>(params.s, memory, warp / 4);
+    claim_registers<232>();
+    consume<T, WIDTH, INDEXER>(params.s, memory, warp / 4);
   } else {
-    give_up_registers<(MODE == 1 ? 24 : 40)>();
-    if (warp == CONSUMERS / 32) produce<WIDTH, (INDEXER || MODE != 0)>(params, memory);
+    give_up_registers<40>();
+    if (warp == CONSUMERS / 32) produce<WIDTH, INDEXER>(params, memory);
   }
 }
 
@@ -194,11 +176,6 @@ Status launch_width(const Scoring &s, const Call *call) {
   const int steps = 32 / Memory<WIDTH>::PIECES;
   divide_scoring(&params.s, call->multiprocessors, PIECE_ENTRIES, steps);
   const Grid grid = {min64(params.s.items, call->multiprocessors), THREADS, sizeof(Memory<WIDTH>)};
-  if (getenv("TK_MODE") && !s.p.indexer)
-    return WITH_HALF_TYPE(s.p.q.dtype,
-                          atoi(getenv("TK_MODE")) == 1
-                              ? launch<score_pieces<T, WIDTH, false, 1>>(call, grid, params)
-                              : launch<score_pieces<T, WIDTH, false, 2>>(call, grid, params));
   return WITH_HALF_TYPE(
       s.p.q.dtype,
       WITH_BOOL(INDEXER, s.p.indexer, launch<score_pieces<T, WIDTH, INDEXER>>(call, grid, params)));

@@ -15,7 +15,7 @@ static int64_t chunk_room(const Plan *plan) {
   const int64_t weights =
       plan->token_selections * max64(2 * plan->tile_keys, 64 * plan->partials.vectors);
   const int64_t sums = plan->dq_parts * bytes_of_sums(2, plan->p.k.shape[3]) / 2;
-  return max64(TUNE("SB", 1024) * (SCRATCH_BYTES >> 10) / (max64(weights, sums) * plan->group), 1);
+  return max64(SCRATCH_BYTES / (max64(weights, sums) * plan->group), 1);
 }
 
 // The tokens of a slab, if there is room.
@@ -24,8 +24,8 @@ static int64_t best_slab(const Plan *plan) {
   const int64_t head_bytes = dtype_size(p->q.dtype) * (p->q.shape[3] + p->dout.shape[3]) +
                              (plan->dq_parts ? 4 * p->q.shape[3] : 0);
   // The second term keeps a slab's counters from outnumbering its selections.
-  const int64_t cached = max64(TUNE("SL", 12) * (SLAB_BYTES / 12) / (head_bytes * plan->group),
-                               plan->kv_tiles / plan->token_selections);
+  const int64_t cached =
+      max64(SLAB_BYTES / (head_bytes * plan->group), plan->kv_tiles / plan->token_selections);
   if (plan->stragglers) {  // each slab is sorted by one block of threads, so there should be many
     const int64_t share = head_row_count(p) / plan->group / MIN_FORWARD_SLABS;
     const int64_t filled =
@@ -33,7 +33,6 @@ static int64_t best_slab(const Plan *plan) {
     return min64(cached, max64(share, filled)) + 1;
   }
   if (!plan->sums_keys) return cached + 1;
-  if (TUNE("NB_S", 0)) return TUNE("NB_S", 0);
   // In long sequences such a slab has so few rows for each KV tile that adding up dk and dv would
   // cost more than fetching the queries from memory.
   const int64_t seen_tiles = plan->kv_tiles / (given(&p->cu_k) ? sequence_count(&p->cu_k) + 1 : 2);
@@ -56,7 +55,7 @@ static void size_slabs(Plan *plan, const Call *call) {
   plan->slabs = (int)(batch_heads * plan->slabs_per_head);
   const int64_t slab_bytes =
       2LL * plan->slab_tokens * plan->group * (p->q.shape[3] + p->dout.shape[3]);
-  plan->keeps_pace = !p->deterministic && TUNE("NB_P", slab_bytes > 2 * SLAB_BYTES) > 0;
+  plan->keeps_pace = !p->deterministic && slab_bytes > 2 * SLAB_BYTES;
   const bool alone = p->deterministic && plan->slabs_per_head > 1;
   const int64_t chunks = ceil_div(plan->slabs, alone ? 1 : room / plan->slab_tokens);
   plan->chunk_slabs = (int)ceil_div(plan->slabs, chunks);
@@ -64,9 +63,7 @@ static void size_slabs(Plan *plan, const Call *call) {
   const int64_t chunk_rows = (int64_t)plan->chunk_slabs * plan->slab_selections * plan->group;
   const int64_t share = chunk_rows / call->multiprocessors / ITEMS_PER_MULTIPROCESSOR;
   const int64_t item_rows =
-      clamp64(share, MIN_ITEM_ROWS,
-              plan->sums_keys ? TUNE("NB_I", MAX_ITEM_ROWS)
-                              : TUNE("IR", plan->stragglers ? MAX_ITEM_ROWS / 4 : MAX_ITEM_ROWS));
+      clamp64(share, MIN_ITEM_ROWS, plan->stragglers ? MAX_ITEM_ROWS / 4 : MAX_ITEM_ROWS);
   plan->item_entries = p->deterministic && !plan->sums_keys ? plan->slab_selections
                                                             : (int)ceil_div(item_rows, plan->group);
   plan->chunk_items = plan->chunk_slabs * (min64(plan->kv_tiles, plan->slab_selections) +

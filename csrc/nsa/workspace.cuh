@@ -19,8 +19,6 @@
 // the lists into *work items*. A *chunk* is as many slabs as the scratch holds.
 #pragma once
 
-#include <stdlib.h>
-
 #include "cuda/divisor.cuh"
 #include "cuda/tensor_map.h"
 #include "nsa/nsa.h"
@@ -101,7 +99,6 @@ struct Plan {
   float *dq_sums;      // rows [chunk_slabs, slab_tokens, dq_parts, group]
   uint32_t *finished;  // in deterministic mode, for each item: the warps that have added theirs
   bool keeps_pace;     // see select_dkdv_sm90.cu
-  int tune;
 
   // Backward leaves the selections inside a window of this many keys, if not 0, to dense_bwd_sm90.
   int merging_window;
@@ -128,7 +125,6 @@ HOST_DEVICE const RowStatistics *statistics_of(const Plan *plan, HeadRow row) {
 // Gathers address a slab's rows by 32-bit counts of 16 bytes. Its tokens, and a group's heads, may
 // each span this many elements.
 constexpr int64_t GATHER_REACH = 1LL << 34;
-#define TUNE(name, value) (getenv(name) ? atoi(getenv(name)) : (value))
 constexpr int DENSE_TILE_ROWS = 256;
 constexpr int MAX_BOX_HEADS = 16;
 constexpr int INDEX_WARPS = 32;

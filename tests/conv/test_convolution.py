@@ -70,7 +70,7 @@ def test_any_combination(device, data, dtype, channels, width, lengths, packed):
     torch.manual_seed(0)
     spare = data.draw(st.sampled_from([0, 1, 11]))
     shape = (1, sum(lengths) + spare, channels) if packed else (len(lengths), lengths[0], channels)
-    flags = {name: data.draw(st.booleans(), name) for name in ("bias", *EVERYTHING)}
+    flags = {name: data.draw(st.booleans(), label=name) for name in ("bias", *EVERYTHING)}
     check_convolution(
         device,
         dtype,

@@ -90,7 +90,11 @@ _decode = Op(
 
 def _is_decoding(x: _Inputs) -> bool:
     """That operation has no derivative, which a saved graph may be asked for later."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+    # In torch 2.11 is_exporting is true under torch.compile too, unlike the flag behind it.
+    exporting = torch.compiler.is_exporting() and getattr(
+        torch.compiler, "_is_exporting_flag", True
+    )
+    if exporting or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
         return False
     if torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in x):
         return False
