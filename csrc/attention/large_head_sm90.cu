@@ -294,8 +294,7 @@ DEVICE void consume_tile(const HopperParams &params, Shared &shared, const WorkT
 #pragma unroll 1
       for (int column = first; last_batch && column < min(first + SLICE, width); column += HALF) {
         PASS == FWD ? scale_rows(out[0], factors) : finish_output(p, output, out[0]);
-        store_output<T, PASS, HALF, true>(p, tile, warp, output, column, out[0],
-                                          shared.staging[warp]);
+        store_output<T, PASS, HALF>(p, tile, warp, output, column, out[0], shared.staging[warp]);
         memcpy(out[0], out[1], sizeof out[0]);
       }
     }

@@ -159,7 +159,7 @@ DEVICE float *lse_of(const Params &p, const WorkTile &t, int head, int row) {
 }
 
 // Writes N columns, from `column` on, of the 16 rows of a tile that `warp` holds.
-template <typename T, Pass PASS, int N, bool TRIES_PAIRS = false>
+template <typename T, Pass PASS, int N>
 DEVICE void store_output(const Params &p, const WorkTile &t, int warp, int output, int column,
                          const float *x, char *staging) {
   if (!writes_output(p, PASS, output)) return;
@@ -183,8 +183,7 @@ DEVICE void store_output(const Params &p, const WorkTile &t, int warp, int outpu
     if (!is_f32<T>) to.add = false, to.vectors = true;  // scratch, whose rows are padded
     store_fragment_f32<N>(to, x);
   } else if constexpr (!is_f32<T>) {
-    const Destination to = destination(out, t.s.batch, sizeof(T));
-    if (!TRIES_PAIRS || !store_fragment_pairs<T, N>(to, x)) store_fragment<T, N>(to, x, staging);
+    store_fragment<T, N>(destination(out, t.s.batch, sizeof(T)), x, staging);
   }
 }
 

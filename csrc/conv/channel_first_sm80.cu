@@ -63,7 +63,7 @@ DEVICE RowFilter<W> share_row_filter(const ConvInputs *in, int64_t channel) {
 constexpr int FORWARD_GROUP = 4, BACKWARD_GROUP = 2;
 
 template <typename T, int W>
-static __global__ void __launch_bounds__(32 * WARPS)
+static __global__ void __launch_bounds__(32 * WARPS, is_f32<T> ? 8 : 12)
     channel_first_fwd_kernel(const __grid_constant__ RowParams<ConvForward> params) {
   const ConvForward *p = &params.conv;
   const unsigned warp = blockIdx.x * WARPS + uniform_warp_index();
@@ -87,7 +87,7 @@ static __global__ void __launch_bounds__(32 * WARPS)
 }
 
 template <typename T, int W>
-static __global__ void __launch_bounds__(32 * WARPS)
+static __global__ void __launch_bounds__(32 * WARPS, is_f32<T> ? 7 : 9)
     channel_first_bwd_kernel(const __grid_constant__ RowParams<ConvBackward> params) {
   const ConvBackward *p = &params.conv;
   const unsigned warp = blockIdx.x * WARPS + uniform_warp_index();

@@ -45,24 +45,6 @@ DEVICE void store_fragment_f32(Destination to, const float *x) {
   }
 }
 
-// Rounds to fp16 or bf16, for rows that are aligned pairs but not vectors. False for any others.
-template <typename T, int N>
-DEVICE bool store_fragment_pairs(Destination to, const float *x) {
-  if (to.vectors || to.add || (to.stride | to.columns | (uintptr_t)to.data / sizeof(T)) % 2)
-    return false;
-#pragma unroll
-  for (int half = 0; half < 2; half++) {
-    const int row = lane_index() / 4 + 8 * half;
-    T *first = (T *)to.data + (to.first_row + row) * to.stride + fragment_column(0);
-    const int columns = row < to.rows ? to.columns - fragment_column(0) : 0;
-#pragma unroll
-    for (int i = 2 * half; i < N / 2; i += 4) {
-      if (i / 4 * 8 < columns) *(uint32_t *)(first + i / 4 * 8) = pack_pair<T>(x[i], x[i + 1]);
-    }
-  }
-  return true;
-}
-
 // Rounds to fp16 or bf16 and writes whole rows, up to 64 columns at a time. `staging` is shared
 // memory for 16 such rows, which belongs to this warp.
 template <typename T, int N>
