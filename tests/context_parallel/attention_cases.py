@@ -31,7 +31,7 @@ def documents(tokens, rows):
     return [rows - 3, 0, 3, 1, tokens - rows - 6] if tokens > rows else [rows - 7, 0, 1, 4]
 
 
-def check(ranks, q, k, v, *, learned=None, **options):
+def check(ranks, q, k, v, *, learned=None, noise=0.0, **options):
     """`learned` holds the options that get gradients."""
     learned = learned or {}
 
@@ -47,7 +47,7 @@ def check(ranks, q, k, v, *, learned=None, **options):
     def whole(q, k, v, *values):
         return reference(q, k, v, **options, **dict(zip(learned, values, strict=True)))
 
-    compare(split, whole, q, k, v, *learned.values(), noise=cancellation_noise(q, v))
+    compare(split, whole, q, k, v, *learned.values(), noise=noise)
 
 
 def masks_of_every_kind(ranks):
@@ -101,7 +101,8 @@ def cross_attention(ranks):
 
 def tiny_parts(ranks):
     for rows, sides in product((0, 1, 2), ({"causal": True}, {"window": (1, 1)})):
-        check(ranks, *qkv(ranks.device, torch.float32, ranks.count * rows, batch=8), **sides)
+        q, k, v = qkv(ranks.device, torch.float32, ranks.count * rows, batch=8)
+        check(ranks, q, k, v, noise=cancellation_noise(q, v), **sides)
 
 
 def dropout(ranks):
