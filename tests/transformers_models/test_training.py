@@ -35,9 +35,9 @@ def test_loss_and_gradients(device, kind):
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2"])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bfloat16(device, kind, autocast):
-    """Errors are taken over several batches: in one, a small bias's are too few to size either."""
+    """Over many batches: in one, a few elements of a bias decide both sides' largest errors."""
     patched, plain = pair(kind, device, initializer_range=0.05)
-    batches = [random_tokens(device, length=70) for _ in range(4)]
+    batches = [random_tokens(device, length=70) for _ in range(16)]
 
     def gradients(model, dtype):
         model, steps = copy.deepcopy(model).bfloat16().to(dtype), []
