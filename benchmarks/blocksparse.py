@@ -8,7 +8,9 @@ import functools
 import time
 import warnings
 from collections.abc import Callable
+from random import Random
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -125,6 +127,53 @@ def planning(bench: Bench, case: Case) -> None:
     bench.note(f"planning both directions and copying them to the device: {milliseconds:.1f} ms")
 
 
+def drawn(count: int, most_scores: int) -> list[Case]:
+    """The steps of sparse attention, which find the cliffs that square matrices miss."""
+    pick, cases = Random(0).choice, list[Case]()
+    while len(cases) < count:
+        case: dict[str, Any] = {"n": len(cases), "op": pick(["sdd", "softmax", "dsd"])}
+        case |= {"layout": pick(["causal", "sliding_window", "bigbird", "fixed"])}
+        case |= {"block": pick(BLOCKS), "B": pick([1, 2, 4, 16]), "H": pick([1, 4, 12, 16])}
+        case |= {"T": pick([256, 512, 1024, 1536, 2048, 4096]), "D": pick([32, 64, 64, 80, 128])}
+        case["dtype"] = pick([torch.float16, torch.bfloat16] * 2 + [torch.float32])
+        if case["B"] * case["H"] * case["T"] ** 2 <= most_scores:
+            cases.append(case)
+    return cases
+
+
+def ordinary(bench: Bench, case: Case) -> None:
+    """The peer is the same step on dense tensors."""
+    op, block = case["op"], case["block"]
+    layout = getattr(blocksparse.layouts, case["layout"])(case["T"], block, heads=case["H"])
+    rows, stored = (
+        (case["B"], case["H"], case["T"], case["D"]),
+        (case["B"], layout.nnz, block, block),
+    )
+    shapes = {"sdd": (rows, rows), "softmax": (stored,), "dsd": (stored, rows)}[op]
+    inputs = [random(bench, *shape).detach().to(case["dtype"]) for shape in shapes]
+    dense = list(inputs)
+    if op != "sdd":
+        hidden = -torch.inf if op == "softmax" else 0
+        dense[0] = reference.densify(inputs[0], layout.pattern, block, hidden)
+    ours: Callable[..., Tensor] = (
+        blocksparse.softmax(layout)
+        if op == "softmax"
+        else blocksparse.matmul(layout, mode=op, trans_b=op == "sdd")
+    )
+
+    def plain(a: Tensor, *b: Tensor) -> Tensor:
+        return a @ (b[0].mT if op == "sdd" else b[0]) if b else a.softmax(-1)
+
+    def error(result: Tensor) -> float:
+        exact = plain(*(x[-1:].float() for x in dense))
+        exact = exact if op == "dsd" else reference.sparsify(exact, layout.pattern, block)
+        return relative_error(result[-1:], exact)
+
+    peers = {"dense torch": lambda: plain(*dense)}
+    extra = {"density": layout.nnz / layout.pattern.numel()}
+    bench.compare("forward", lambda: ours(*inputs), check=error, peers=peers, extra=extra)
+
+
 def grid(
     layouts: tuple[object, ...], sizes: tuple[int, ...], modes: tuple[str, ...] = ()
 ) -> list[Case]:
@@ -158,3 +207,5 @@ def run(bench: Bench) -> None:
     ]
     for case in bench.cases("planning", gpu=plans, cpu=plans[:1]):
         planning(bench, case)
+    bench.run_cases("ordinary", ordinary, gpu=drawn(48, 2**29), cpu=drawn(6, 2**18))
+    bench.list_worst_first("ordinary")

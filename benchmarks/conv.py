@@ -3,6 +3,7 @@
 x is bf16, the weight and bias are fp32, the activation is SiLU, and W is 4 unless a case names it.
 """
 
+import random
 import time
 from collections.abc import Callable
 from typing import Any
@@ -178,6 +179,36 @@ def decoding(bench: Bench, case: Case, fla: Any, dao: Any) -> None:
     )
 
 
+def drawn(count: int, most_elements: int) -> list[Case]:
+    """Ordinary calls, which find the cliffs that chosen shapes miss."""
+    generator, cases = random.Random(0), list[Case]()
+    pick = generator.choice
+    while len(cases) < count:
+        length = int(2 ** generator.uniform(3, 15))
+        case: dict[str, Any] = {"n": len(cases), "B": pick([1, 1, 2, 3, 8, 32, 128])}
+        case["T"] = pick([length, 1 << (length.bit_length() - 1)])
+        case["D"] = pick([64, 300, 768, 1536, 2048, 4096, 5376, 8192])
+        case["W"] = pick([2, 3, 4, 4, 4, 4, 7, 16, 31])
+        case["dtype"] = pick([torch.bfloat16] * 3 + [torch.float16, torch.float32])
+        case["order"] = pick(["channel-last", "time-contiguous"])
+        if case["B"] * case["T"] * case["D"] <= most_elements:
+            cases.append(case)
+    return cases
+
+
+def ordinary(bench: Bench, case: Case) -> None:
+    x = random_tokens(bench, case["B"], case["D"], case["T"]).to(case["dtype"]).mT
+    x = (x.contiguous() if case["order"] == "channel-last" else x).requires_grad_()
+    weight, bias = random_filter(bench, case["D"], case["W"])
+    compare_passes(
+        bench,
+        (x, weight, bias),
+        None,
+        lambda: causal_conv1d_fn(x.mT, weight, bias, activation="silu").mT,
+        {"F.conv1d": lambda: torch_conv1d(x.mT, weight, bias).mT},
+    )
+
+
 def host_microseconds(bench: Bench, call: Callable[[], object], calls: int = 500) -> float:
     """The best of several bursts of calls that are too small to keep a GPU busy."""
     bursts = []
@@ -225,8 +256,10 @@ def run(bench: Bench) -> None:
         time_contiguous(bench, case, dao)
     for case in bench.cases("states", gpu=[{"T": 16384, "D": 4096}], cpu=[{"T": 128, "D": 64}]):
         short_documents(bench, case)
-    steps = [{"N": count, "D": 4096} for count in (1, 128, 1024)] + [{"N": 256, "D": 4096, "S": 3}]
+    steps = [{"N": count, "D": 4096} for count in (1, 256, 1024)] + [{"N": 256, "D": 4096, "S": 3}]
     for case in bench.cases("decoding", gpu=steps, cpu=[{"N": 4, "D": 256}]):
         decoding(bench, case, fla, dao)
     for case in bench.cases("overhead", gpu=[{"D": 8}], cpu=[{"D": 8}]):
         call_overhead(bench, case)
+    bench.run_cases("ordinary", ordinary, gpu=drawn(48, 2**27), cpu=drawn(3, 2**14))
+    bench.list_worst_first("ordinary")

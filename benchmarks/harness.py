@@ -225,6 +225,12 @@ class Bench:
                 f"(geometric mean of {len(ratios)}, {min(ratios):.2f}x to {max(ratios):.2f}x)"
             )
 
+    def list_worst_first(self, section: str) -> None:
+        rows = [r for r in self.rows if (r.family, r.section) == (self.family, section)]
+        timed = [(r.speedup, r.best_peer, r.ms, r.label, r.case) for r in rows if r.speedup]
+        for speedup, peer, ms, label, case in sorted(timed):
+            self.note(f"{section}: {speedup:.2f}x {peer}, {ms:.3g} ms, {label}, {case}")
+
     def note(self, text: str) -> None:
         print(f"== {self.family} {text}", flush=True)
 

@@ -66,7 +66,4 @@ def ordinary_case(bench: Bench, case: Case) -> None:
 def run(bench: Bench) -> None:
     cpu = drawn(6, 7, B=2, HQ=2, H=1)
     bench.run_cases("ordinary", ordinary_case, gpu=drawn(COUNT, 13), cpu=cpu)
-    rows = [row for row in bench.rows if (row.family, row.section) == (bench.family, "ordinary")]
-    timed = [(row.speedup, row.ms, row.label, row.case) for row in rows if row.speedup]
-    for speedup, ms, label, case in sorted(timed):
-        bench.note(f"ordinary: {speedup:.2f}x SDPA, {ms:.3g} ms, {label}, {case}")
+    bench.list_worst_first("ordinary")
