@@ -9,7 +9,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 CHART = ROOT / "docs/speed.svg"
 WIDTH, TOP, ROW, BAR = 860, 56, 42, 14
-PARITY, PER_DOUBLING = 550, 88  # where 1x lies, and the scale, in pixels
+PARITY, PER_DOUBLING = 550, 62  # where 1x lies, and the scale, in pixels
 COLOURS = {"forward": "#8db8e0", "forward+backward": "#1f5f9e"}
 
 
@@ -67,7 +67,7 @@ def draw(rows: list[Row]) -> str:
     for i, (name, colour) in enumerate(COLOURS.items()):
         x = PARITY + 100 * i
         shapes += [box(x, 11, BAR, BAR - 1, colour), text(x + BAR + 5, 22, name)]
-    for speed in (1, 2, 4, 8):
+    for speed in (1, 2, 4, 8, 16):
         shapes.append(text(position(speed), TOP - 8, f"{speed}x", "middle", "#666"))
         colour = "#222" if speed == 1 else "#e4e4e4"
         shapes.append(box(position(speed) - 0.5, TOP - 2, 1, ROW * len(rows), colour))
