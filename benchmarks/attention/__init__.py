@@ -9,7 +9,7 @@ import torch
 from benchmarks.attention import ordinary, peers
 from benchmarks.attention.problem import MASKS, PASSES, Contender, Problem, ours
 from benchmarks.harness import Bench, Case
-from thinops.blocksparse import Layout
+from thinops.blocksparse import Layout, layouts
 
 
 def shape(batch: int, keys: int, heads: int, kv_heads: int, size: int, **more: Any) -> Case:
@@ -153,6 +153,13 @@ def layout_case(bench: Bench, case: Case) -> None:
     problem.compare(others, density=layout.nnz / pattern.numel())
 
 
+def fixed_layout_case(bench: Bench, case: Case) -> None:
+    """Sparse Transformer's pattern, a quarter full: all rows see the same few columns."""
+    problem = Problem(bench, {**case, "causal": False})
+    layout = problem.options["layout"] = layouts.fixed(case["T"], case["block"], heads=case["H"])
+    problem.compare({"dense SDPA": peers.sdpa()}, density=layout.nnz / layout.pattern.numel())
+
+
 def summarise_mask_cost(bench: Bench, label: str) -> None:
     ratios = [
         (row.ms - 0.010) / row.ceiling_ms
@@ -197,6 +204,7 @@ SECTIONS: dict[str, tuple[Callable[[Bench, Case], None], Sequence[Case], Sequenc
         [{"B": 2, "H": 16, "T": 8192, "D": 128, "block": block} for block in (128, 32)],
         [{"B": 1, "H": 2, "T": 512, "D": 64, "block": block} for block in (128, 32)],
     ),
+    "fixed": (fixed_layout_case, [shape(2, 4096, 16, 16, 64, block=16)], [small(H=2, block=16)]),
 }
 
 

@@ -35,7 +35,8 @@ typedef struct {
   int64_t keys;  // TK, or pages * page; set by the checks
   Tensor seed;   // int64 [1], given exactly when dropout_p > 0
   int64_t block;
-  int64_t left, right;  // keys on each side of the position; causal is right = 0
+  int64_t pattern_keys;  // how many keys the pattern shows a row, on average; only a hint
+  int64_t left, right;   // keys on each side of the position; causal is right = 0
   double scale;
   double softcap;  // 0 for none
   double dropout_p;

@@ -92,8 +92,7 @@ static Status prepare(Params *p, const AttentionParams *a, const Call *call) {
   if (a->keys == 0) p->a.mask = {};
   p->ragged = given(&a->cu_q) || given(&a->key_lengths);
   p->plain = a->q.dtype != F32 && p->scale > 0 && p->softcap == 0 && !given(&a->slopes);
-  p->bare_rows =
-      !given(&a->lse) && !given(&a->lse_correction) && !given(&a->sinks) && !given(&a->seed);
+  p->bare_rows = !given(&a->lse) && !given(&a->lse_correction) && !given(&a->seed);
   Tensor *const operands[] = {&p->a.q, &p->a.k, &p->a.v, &p->a.dout};
   TRY(cuda_align_all_rows(call, operands, COUNT_OF(operands)));
   const Tensor *mask = &p->a.mask;
@@ -133,14 +132,17 @@ static Status split_groups(Params *p, const Call *call) {
 // Each sequence pads the sums of dq to a multiple of 16 or 64 rows, so very short ones are left
 // out.
 static bool allows_single_pass(const Params &p, const Call *call) {
-  const bool has_kernel = uses_wgmma(p, call) ? widest_head(p) <= MAX_SINGLE_PASS_HEAD
-                                              : has_shape_sm80(p, BWD_DKDV, call);
-  return has_kernel && !p.a.deterministic && !given(&p.a.pattern) && mean_length(p, false) >= 32;
+  const bool has_kernel = uses_wgmma(p, call)
+                              ? widest_head(p) <= MAX_SINGLE_PASS_HEAD
+                              : has_shape_sm80(p, BWD_DKDV, call) && !given(&p.a.pattern);
+  return has_kernel && !p.a.deterministic && mean_length(p, false) >= 32;
 }
 
 // Whether the rows are long and many enough to repay Hopper's single pass for its fp32 sums.
 static bool prefers_single_pass(const Params &p) {
-  const int64_t width = widest_head(p), seen = min64(mean_length(p, false), mean_visible_keys(p));
+  const int64_t keys =
+      min64(mean_visible_keys(p), given(&p.a.pattern) ? p.a.pattern_keys : INT64_MAX);
+  const int64_t width = widest_head(p), seen = min64(mean_length(p, false), keys);
   // Two passes do a score's other work twice.
   if (!p.plain || given(&p.a.seed) || is_likely_biased(p)) return width > 32 && seen >= 256;
   return width > 64 ? seen >= 3072 : width > 32 && seen >= 512 && mean_length(p, false) >= 1024;

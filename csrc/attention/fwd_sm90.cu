@@ -76,6 +76,11 @@ DEVICE void forward_tile(const HopperParams &params, Shared<S> &shared, const Wo
   Operand<T, S::COLUMNS> weights = {};
   OnlineSoftmax softmax = begin_softmax();
   if (c->tiles == 0 && c->warp / 4 == S::ROWS / 64 - 1) pass_turn<S>(c->warp);
+  constexpr bool EARLY_SINKS =
+      S::ROWS == 64 && S::BLOCKS == 2;  // short tiles, with spare registers
+  uint32_t sinks[2] = {};
+  if (EARLY_SINKS && given(&p.a.sinks))
+    sinks[0] = load_sink(p, tile, c->warp, 0), sinks[1] = load_sink(p, tile, c->warp, 1);
   await(shared.resident_pipeline, c->tiles);
 
   const unsigned first_step = c->steps;
@@ -143,7 +148,7 @@ DEVICE void forward_tile(const HopperParams &params, Shared<S> &shared, const Wo
   start_gemm_nn(out, weights, streamed_tile<1>(shared, c->steps));
   wgmma_commit();
   float factors[2];
-  finish_rows(p, tile, c->warp, softmax, true, factors);
+  finish_rows(p, tile, c->warp, softmax, true, factors, EARLY_SINKS ? sinks : nullptr);
   wgmma_wait<0>();
   hold_registers(out);
   release_values(shared, c->steps++);

@@ -81,7 +81,7 @@ struct Params {
   bool right_edge_only;       // a row sees each step from its first column on
   bool ragged;                // with cu_seqlens or key_lengths
   bool plain;                 // 16-bit operands, no soft cap, no ALiBi and a positive scale
-  bool bare_rows;             // the forward has no lse, sinks, dropout or split to end a row with
+  bool bare_rows;             // the forward has no lse, dropout or split to end a row with
   bool stages_bias;           // the mask's rows are aligned vectors of q's dtype
   bool output_vectors[2];
 };

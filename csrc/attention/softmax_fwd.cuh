@@ -51,14 +51,27 @@ HOST_DEVICE int64_t partial_row(const Params &p, int64_t batch, int split, int t
   return ((batch * q[1] + token) * q[2] + head) * p.splits.value + split;
 }
 
+// The bits of the sink of one of the lane's rows.
+DEVICE uint32_t load_sink(const Params &p, const WorkTile &t, int warp, int half) {
+  const unsigned head = row_head(p, t, lane_row(warp, half));
+  return load_bits(&p.a.sinks, head * p.a.sinks.stride[0]);
+}
+
 // Gives the factors that normalise the output, and writes the rows' statistics if `store`. The
 // parts of split-KV are left as they are, for combine_key_splits.
 DEVICE void finish_rows(const Params &p, const WorkTile &t, int warp, const OnlineSoftmax &state,
-                        bool store, float *factors) {
+                        bool store, float *factors, const uint32_t *early_sinks = nullptr) {
   const float sums[2] = {warp_sum<4>(state.sum[0]), warp_sum<4>(state.sum[1])};
   if (p.bare_rows) {
 #pragma unroll
-    for (int h = 0; h < 2; h++) factors[h] = softmax_result(0, sums[h]).inverse_sum;
+    for (int h = 0; h < 2; h++) {
+      float sum = sums[h];
+      if (given(&p.a.sinks)) {  // one that overflows leaves a factor of 0
+        const uint32_t sink = early_sinks ? early_sinks[h] : load_sink(p, t, warp, h);
+        sum += fast_exp2((float_of(&p.a.sinks, sink) - state.max[h]) * LOG2_E);
+      }
+      factors[h] = softmax_result(0, sum).inverse_sum;
+    }
     return;
   }
   const int half = lane_index() % 2;  // the four lanes that share two rows finish one each

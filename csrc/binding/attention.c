@@ -11,7 +11,8 @@ typedef AttentionParams P;
       FIELD(P, block), LABELLED(P, left, "window[0]", false),                                     \
       LABELLED(P, right, "window[1]", false), FIELD(P, scale), FIELD(P, softcap),                 \
       FIELD(P, dropout_p), FIELD(P, pool), FIELD(P, tokens), OPTIONAL(P, lse_correction),         \
-      OPTIONAL(P, sinks), OPTIONAL(P, key_lengths), OPTIONAL(P, page_table)
+      OPTIONAL(P, sinks), OPTIONAL(P, key_lengths), OPTIONAL(P, page_table),                      \
+      FIELD(P, pattern_keys)
 
 ENTRY_POINT(attention_fwd, P, INPUTS, FIELD(P, o), OPTIONAL(P, lse))
 ENTRY_POINT(attention_bwd, P, INPUTS, FIELD(P, o), FIELD(P, lse), FIELD(P, dout), OPTIONAL(P, dlse),

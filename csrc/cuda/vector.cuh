@@ -69,11 +69,18 @@ DEVICE void store_vectors(T *to, const float *in) {
 
 // One element of a floating tensor whose dtype is known only at run time. Loading and converting
 // are apart so that an unrolled loop has no branches and keeps its loads in flight together.
-DEVICE float load_float(const Tensor *t, int64_t offset) {
-  const uint32_t bits =
-      t->dtype == F32 ? ((const uint32_t *)t->data)[offset] : ((const uint16_t *)t->data)[offset];
+DEVICE uint32_t load_bits(const Tensor *t, int64_t offset) {
+  return t->dtype == F32 ? ((const uint32_t *)t->data)[offset]
+                         : ((const uint16_t *)t->data)[offset];
+}
+
+DEVICE float float_of(const Tensor *t, uint32_t bits) {
   const float half = unpack_pair<f16>(bits).x;
   return t->dtype == F16 ? half : __uint_as_float(bits << (t->dtype == BF16 ? 16 : 0));
+}
+
+DEVICE float load_float(const Tensor *t, int64_t offset) {
+  return float_of(t, load_bits(t, offset));
 }
 
 DEVICE void store_float(const Tensor *t, int64_t offset, float x) {

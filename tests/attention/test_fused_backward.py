@@ -124,9 +124,16 @@ def test_without_dk_or_dv(device, uses, unwanted):
     assert uses() == 2
 
 
-def test_layouts_and_short_queries_keep_two_passes(device, uses):
-    inputs = qkv(device, BF16, 70, size=128)
-    check(*inputs, layout=random_layout(1, 70, 70, 32))
+@SIZES
+@pytest.mark.parametrize("block", [16, 32, 64, 128])
+@pytest.mark.parametrize("causal", [False, True])
+def test_layouts(path, device, uses, size, block, causal):
+    inputs = qkv(device, BF16, 300, 410, size=size, heads=4, kv_heads=2)
+    check(*inputs, layout=random_layout(4, 300, 410, block), causal=causal, return_lse=True)
+    assert uses() == (path == "sm90")
+
+
+def test_short_queries_keep_two_passes(device, uses):
     check(*qkv(device, BF16, 31, 70, size=128))
     assert uses() == 0
 

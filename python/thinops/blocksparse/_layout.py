@@ -40,6 +40,7 @@ class Layout:
         self._key = self._plans.key
         heads, rows, columns = self._plans.pattern.shape
         self._shape, self._nnz = (heads, rows, columns), self._plans.nnz
+        self._mean_row_length = self._nnz * block // max(heads * rows, 1)
 
     @property
     def block(self) -> int:

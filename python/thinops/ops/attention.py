@@ -52,6 +52,7 @@ class Inputs(NamedTuple):
     dropout_p: float = 0.0
     pool: int = 1
     tokens: int = 0
+    pattern_keys: int = 0
 
 
 _TENSORS = tensor_count(Inputs)
@@ -271,7 +272,7 @@ def attend(
         q, k, v, mask, sinks, pattern, alibi_slopes, cu_q, cu_k, cu_cmp,
         key_lengths, page_table, seed,
         block, left, 0 if causal else right, scale, 0.0 if softcap is None else softcap,
-        dropout_p, pool, tokens,
+        dropout_p, pool, tokens, 0 if layout is None else layout._mean_row_length,
     )  # fmt: skip
     if process_group is not None:
         from thinops._context_parallel.attention import attend_over_ranks  # it imports this module
