@@ -47,6 +47,17 @@ DEVICE void copy_row_async(Tile tile, int row, const void *from, int bytes) {
   }
 }
 
+// The same for a row that is as wide as the tile, or all zeros. This takes far fewer instructions.
+template <typename Tile>
+DEVICE void copy_whole_row_async(Tile tile, int row, const void *from, bool valid) {
+  const int vector = threadIdx.x % 8;
+#pragma unroll
+  for (int panel = 0; panel < Tile::PANELS; panel++) {
+    copy_async_vector(tile.address + panel * Tile::PANEL_BYTES + swizzled(row, vector),
+                      (const uint4 *)from + panel * 8 + vector, valid);
+  }
+}
+
 // THREADS threads start the cp.async of `count` rows of a 16-bit tensor, from t[i, first, k] on.
 // The tile's other rows become zero.
 template <int THREADS, typename Tile>

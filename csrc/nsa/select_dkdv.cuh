@@ -130,9 +130,9 @@ DEVICE void sweep_item(const Plan &plan, const WorkItem &item, QuerySlab slab, i
     const auto dout = as_tile(memory.dout[tile % 2]);
     const RowStatistics *rows = memory.statistics[tile % 2];
     float s[ROWS / 2], dp[ROWS / 2];
-    if constexpr (!HOPPER) gather(tile + 1);
     begin_products<HOPPER>();
     multiply_nt<T, HOPPER>(s, as_tile(memory.k), q);
+    if constexpr (!HOPPER) gather(tile + 1);
     multiply_nt<T, HOPPER>(dp, as_tile(memory.v), dout);
     commit_products<HOPPER>();
     if constexpr (HOPPER) gather(tile + 1);
@@ -216,7 +216,13 @@ Status select_dkdv(const Plan *plan, const Call *call) {
     if (plan->dq_sums) return launch_dkdv<true, 128, 128, 64, 1, true>(plan, call);
   }
   if (k <= 64 && v <= 64) return launch_dkdv<HOPPER, 64, 64, 64>(plan, call);
-  if (k <= 128 && v <= 128) return launch_dkdv<HOPPER, 128, 128, (HOPPER ? 64 : 32)>(plan, call);
+  if constexpr (!HOPPER) {  // 64 rows read k and v half as often, but must not cost a second block
+    const int room = call->shared_bytes / 2;
+    if (k <= 128 && v <= 128 && room >= (int)sizeof(GradientMemory<128, 128, 32, false>) &&
+        room < (int)sizeof(GradientMemory<128, 128, 64, false>))
+      return launch_dkdv<false, 128, 128, 32>(plan, call);
+  }
+  if (k <= 128 && v <= 128) return launch_dkdv<HOPPER, 128, 128, 64>(plan, call);
   if (k <= 192 && v <= 128) return launch_dkdv<HOPPER, 192, 128, 32>(plan, call);
   return launch_dkdv<HOPPER, 256, 256, 16, 2>(plan, call);
 }

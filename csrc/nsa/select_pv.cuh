@@ -306,7 +306,7 @@ Status select_pv(const Plan *plan, const Call *call, bool forward) {
   PvParams params = {{}, *plan};
   const int box[4] = {1, plan->tile_keys, 1, PANEL};
   if (TMA) TRY(make_tensor_map(&params.map, matrix, box, PANEL_ROW_BYTES));
-  const int room = (TMA ? call->shared_bytes : 99 * 1024) - (int)sizeof(RingHeader);
+  const int room = call->shared_bytes - (int)sizeof(RingHeader);
   const int stage_bytes = (matrix->shape[3] > PANEL ? 2 : 1) * plan->tile_keys * PANEL_ROW_BYTES;
   params.ring = {(int)min64(room / stage_bytes, MAX_STAGES), stage_bytes, plan->tile_keys};
   // Two tokens of a warp meet each other's KV tiles with weights of zero, and 0 * NaN must not

@@ -66,7 +66,20 @@ DEVICE void copy_kv_tile(RingShape shape, uint32_t stage, const Tensor &matrix, 
   const int rows = min(shape.tile_keys, (int)matrix.shape[1] - first), group = threadIdx.x % 32 / 8;
   const uint16_t *from = (const uint16_t *)matrix.data + slice.first_column +
                          offset_of(&matrix, slice.batch, first + group, slice.head);
-#pragma unroll 4
+  // One warp feeds all the others, so a whole tile costs it little besides the copies themselves.
+  if (rows == MAX_TILE_KEYS && (slice.width == PANEL || slice.width >= 2 * PANEL)) {
+    const uint32_t vector = threadIdx.x % 8, to = stage + swizzled(group, vector);
+    const int64_t step = 4 * matrix.stride[1];
+    from += 8 * vector;
+#pragma unroll
+    for (int i = 0; i < MAX_TILE_KEYS / 4; i++, from += step) {
+      const uint32_t place = (to ^ i % 2 * 64) + 4 * i * PANEL_ROW_BYTES;
+      copy_async(place, from);
+      if (slice.width > PANEL) copy_async(place + Panel::BYTES, from + PANEL);
+    }
+    return;
+  }
+#pragma unroll 1
   for (int row = group; row < rows; row += 4, from += 4 * matrix.stride[1]) {
     copy_row_async(Panel{stage}, row, from, 2 * slice.width);
     if (slice.width > PANEL)

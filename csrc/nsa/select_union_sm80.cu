@@ -53,6 +53,15 @@ static __global__ void __launch_bounds__(TILE_THREADS)
   const List list = list_of(u, tile);
   const auto copy_keys = [&](auto to, const Tensor &from, int start) {
     const int64_t first = offset_of(&from, tile.batch, tile.first_key + start, tile.head);
+    if (from.shape[3] == WIDTH) {
+      const T *rows = (const T *)from.data + first + threadIdx.x / 8 * from.stride[1];
+#pragma unroll
+      for (int i = 0; i < KEYS; i += TILE_THREADS / 8, rows += TILE_THREADS / 8 * from.stride[1]) {
+        const int row = i + threadIdx.x / 8;
+        copy_whole_row_async(to, row, rows, start + row < tile.keys);
+      }
+      return copy_async_commit();
+    }
     copy_rows<T>(to, from, [&](int row) {
       return start + row < tile.keys ? first + row * from.stride[1] : -1;
     });

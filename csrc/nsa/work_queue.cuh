@@ -89,13 +89,23 @@ DEVICE void gather_rows(SharedTile<ROWS, WIDTH> tile, const Tensor &t, const uin
   const uint32_t own = row.selection < 0 ? NO_ROW
                                          : row.token * (uint32_t)(t.stride[1] >> 3) +
                                                row.head * (uint32_t)(t.stride[2] >> 3);
+  const auto copy_all = [&](auto copy) {
 #pragma unroll
-  for (int i = 0; i < ROWS / 16; i++) {
-    const int in_warp = 4 * i + threadIdx.x % 32 / 8;
-    const uint32_t offset = __shfl_sync(ALL_LANES, own, in_warp);
-    const bool present = offset != NO_ROW;
-    copy_row_async(tile, threadIdx.x / 32 * (ROWS / 4) + in_warp, start + (present ? offset : 0),
-                   present ? 2 * (int)t.shape[3] : 0);
+    for (int i = 0; i < ROWS / 16; i++) {
+      const int in_warp = 4 * i + threadIdx.x % 32 / 8;
+      const uint32_t offset = __shfl_sync(ALL_LANES, own, in_warp);
+      const bool present = offset != NO_ROW;
+      copy(threadIdx.x / 32 * (ROWS / 4) + in_warp, start + (present ? offset : 0), present);
+    }
+  };
+  if (t.shape[3] == WIDTH) {
+    copy_all([&](int to, const uint4 *from, bool present) {
+      copy_whole_row_async(tile, to, from, present);
+    });
+  } else {
+    copy_all([&](int to, const uint4 *from, bool present) {
+      copy_row_async(tile, to, from, present ? 2 * (int)t.shape[3] : 0);
+    });
   }
 }
 

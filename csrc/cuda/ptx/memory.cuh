@@ -41,6 +41,15 @@ DEVICE void copy_async(uint32_t to, const void *from, int bytes = 16) {
                : "memory");
 }
 
+// Copies 16 bytes, or writes zeros. It takes fewer instructions than a count of bytes does.
+DEVICE void copy_async_vector(uint32_t to, const void *from, bool valid) {
+  asm volatile(
+      "{.reg .pred zeros; setp.eq.u32 zeros, %2, 0;\n"
+      "cp.async.cg.shared.global [%0], [%1], 16, zeros;}" ::"r"(to),
+      "l"(from), "r"((int)valid)
+      : "memory");
+}
+
 // Copies four bytes, or writes zeros.
 DEVICE void copy_async_word(uint32_t to, const void *from, bool valid) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),

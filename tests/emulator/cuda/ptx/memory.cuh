@@ -19,6 +19,10 @@ DEVICE void store_shared(uint32_t address, uint4 v) {
 DEVICE void copy_async(uint32_t to, const void *from, int bytes = 16) {
   emulator::copy_async(to, from, 16, bytes);
 }
+DEVICE void copy_async_vector(uint32_t to, const void *from, bool valid) {
+  copy_async(to, from, valid ? 16 : 0);
+}
+
 DEVICE void copy_async_word(uint32_t to, const void *from, bool valid) {
   emulator::copy_async(to, from, 4, 4 * valid);
 }
