@@ -5,6 +5,12 @@ from itertools import accumulate
 import torch
 
 
+def multiprocessors(device):
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).multi_processor_count
+    return 4  # the emulator's
+
+
 def qkv(device, dtype, tq, tk=None, *, size=64, v_size=None, heads=2, kv_heads=1, batch=1):
     """Independent random q, k and v, with the same values on every device."""
     tk = tq if tk is None else tk

@@ -105,10 +105,9 @@ DEVICE Token locate_token(const ConvInputs *in, const ChannelOctet *w, int i) {
   return {s, row - s.start, row >= s.start && tap_counts(in, &s, row - s.start, 0)};
 }
 
-// Whether eight tokens from `first` lie in one sequence and take all their taps from it, or as
-// zeros.
-DEVICE bool is_interior(const ConvInputs *in, const Token *first) {
-  return first->live && !given(&in->seq_idx) && first->t + OCTET <= first->sequence.length &&
+// Whether an octet's tokens lie in one sequence and take all their taps from it, or as zeros.
+DEVICE bool is_interior(const ConvInputs *in, const ChannelOctet *w, const Token *first) {
+  return first->live && !given(&in->seq_idx) && first->t + w->rows <= first->sequence.length &&
          (!given(&in->initial_state) || first->t >= in->weight.shape[1] - 1);
 }
 
@@ -128,10 +127,10 @@ DEVICE uint32_t filter_octet(const ConvInputs *in, const ChannelOctet *w, float 
   const float bias = bias_at(&in->bias, w->d);
 #pragma unroll
   for (int i = 0; i < OCTET; i++) pre[i] = bias;
-  if (is_interior(in, &first)) {
+  if (is_interior(in, w, &first)) {
     correlate(weight_line(&in->weight, w->d), sequence_line(&in->x, &first.sequence, w->d), first.t,
               pre);
-    return (1U << OCTET) - 1;
+    return (1U << w->rows) - 1;
   }
   uint32_t live = 0;
 #pragma unroll 1

@@ -6,7 +6,7 @@
 
 namespace conv {
 
-constexpr int MAX_PARTS = 256, TOKENS_PER_PART = 64;
+constexpr int MAX_PARTS = 256, TOKENS_PER_PART = 64, FEWEST_TOKENS = 8, BUSY_THREADS = 256;
 
 struct AnyWidthBackward {
   ConvBackward conv;
@@ -54,13 +54,16 @@ static __global__ void __launch_bounds__(THREADS, 3)
   if (w.rows == 0) return;
   const Token first = locate_token(&p->in, &w, 0);
   const int64_t after = first.sequence.length - first.t - OCTET;
-  if (is_interior(&p->in, &first) && after >= p->in.state_length) {
+  if (is_interior(&p->in, &w, &first)) {
     float dx[OCTET] = {};  // last token first
     correlate(weight_line(&p->in.weight, w.d),
               reversed(sequence_line(&params.g, &first.sequence, w.d)), after, dx);
 #pragma unroll
-    for (int i = 0; i < OCTET; i++)
-      store_float(&p->dx, octet_offset(&p->dx, &w, i), dx[OCTET - 1 - i]);
+    for (int i = 0; i < OCTET; i++) {
+      if (i >= w.rows) break;
+      store_float(&p->dx, octet_offset(&p->dx, &w, i),
+                  dx[OCTET - 1 - i] + final_gradient(p, &first.sequence, first.t + i, w.d));
+    }
     return;
   }
 #pragma unroll 1
@@ -125,12 +128,18 @@ static __global__ void __launch_bounds__(THREADS, 3)
   float sums[OCTET] = {};
   for (int64_t n = part / params.segments; n < conv_sequence_count(in); n += params.groups) {
     const Sequence s = conv_sequence(in, n);
-    const int64_t each = ceil_div(s.length, params.segments);
+    const int64_t each = round_up(ceil_div(s.length, params.segments), OCTET);
     const int64_t begin = min64(part % params.segments * each, s.length);
     const int64_t end = min64(begin + each, s.length);
     if (is_bias) {
       const Line g = sequence_line(&params.g, &s, d);
-      for (int64_t t = begin; t < end; t++) sums[0] += line_at(&g, t);
+      const Line part = {g.tensor, g.offset, g.step, end};
+      for (int64_t t = begin; t < end; t += OCTET) {
+        float values[OCTET];
+        load_elements<float>(&part, t, values);
+#pragma unroll
+        for (float value : values) sums[0] += value;
+      }
     } else if (begin < end) {
       add_tap_sums(&params, &s, begin, end, last, d, sums);
     }
@@ -156,7 +165,11 @@ Status any_width_bwd(const ConvBackward *p, const Call *call) {
   TRY(launch<conv_bwd_state>(call, grid_of(element_count(&p->dinitial)), params));
 
   params.groups = clamp64(conv_sequence_count(&p->in), 1, 16);
-  params.segments = clamp64(x->shape[1] / TOKENS_PER_PART, 1, MAX_PARTS / params.groups);
+  const int64_t threads = max64(params.groups * (tap_octets(&p->in) + 1) * x->shape[2], 1);
+  const int64_t filling =
+      min64(BUSY_THREADS * call->multiprocessors / threads, x->shape[1] / FEWEST_TOKENS);
+  params.segments =
+      clamp64(max64(x->shape[1] / TOKENS_PER_PART, filling), 1, MAX_PARTS / params.groups);
   const int64_t parts = params.groups * params.segments;
   TRY(take_partials(p, call, parts, &params.partials));
   if (!params.partials) return OK;

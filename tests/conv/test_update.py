@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import thinops
 from tests.accuracy import STRIDINGS, assert_accurate, restride
 from tests.conv.helpers import random
+from tests.helpers import multiprocessors
 from thinops.reference import conv as reference
 
 
@@ -52,6 +53,24 @@ def test_one_token_with_other_short_states(device, dtype, width, slots, rows, st
         None,
         state_indices=rows and torch.tensor(rows, device=device),
     )
+
+
+@pytest.mark.parametrize(("width", "slots"), [(4, 3), (4, 4), (3, 2), (2, 3), (2, 1)])
+@pytest.mark.parametrize("pooled", [False, True])
+def test_one_token_for_many_sequences(path, device, dtype, launches, width, slots, pooled):
+    count = 17 * multiprocessors(device) + 1
+    rows = torch.randperm(count + 5, device=device)[:count] - 3  # those below 0 have no state
+    x, residual = random(2, count, 1, 136, device=device, dtype=dtype)
+    check_update(
+        x,
+        random(count + 2 * pooled, 136, slots, device=device, dtype=dtype),
+        random(136, width, device=device, dtype=torch.float32 if pooled else dtype),
+        random(136, device=device),
+        residual if pooled else None,
+        activation="silu",
+        state_indices=rows if pooled else None,
+    )
+    assert path == "cpu" or "conv_update_batch" in launches()
 
 
 @given(
