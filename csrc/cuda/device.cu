@@ -85,6 +85,9 @@ Status cuda_enter(int device, Call *call, void **previous) {
   if (*previous) get_context_device(&current);
   if (current != device) TRY(cuda_status(cudaSetDevice(device)));
   get_context(&call->context);
+  // A thread without a context is on device 0 already. Leaving it this one spares autograd's thread
+  // a warning from its first GEMM.
+  if (!*previous && device == 0) *previous = call->context;
   return OK;
 }
 

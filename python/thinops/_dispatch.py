@@ -44,10 +44,18 @@ class Op:
 
     `group` is a NamedTuple whose fields stand for `{group}` in the schema. Callers pass those one
     by one, and `run` and `fake` get them as one tuple, which an entry point takes as it is.
+
+    `complete(outputs)` adds, for a graph, those that `fake` promises and `run` left out.
     """
 
     def __init__(
-        self, schema: str, *, run: Callable[..., Any], fake: Callable[..., Any], group: Any = None
+        self,
+        schema: str,
+        *,
+        run: Callable[..., Any],
+        fake: Callable[..., Any],
+        group: Any = None,
+        complete: Callable[[Any], Any] | None = None,
     ) -> None:
         schema = schema.format(group=group and _schema_of(group))
         self.name = _library.define(schema)
@@ -59,7 +67,8 @@ class Op:
         written = [i for i, a in enumerate(arguments) if a.is_write]
         self._run = _bumping_versions(run, written) if written else run
         self._with_autograd: Callable[..., Any] = self._run
-        _library.impl(self.name, self._run, "CompositeExplicitAutograd")
+        self._in_graphs = (lambda *args: complete(self._run(*args))) if complete else self._run
+        _library.impl(self.name, self._in_graphs, "CompositeExplicitAutograd")
         torch.library.register_fake(self.registered, fake, lib=_library)
         self._floats = tuple(
             i for i, a in enumerate(arguments) if str(a.type) in ("float", "number")
@@ -70,7 +79,9 @@ class Op:
         """The op with its floats as CPU tensors, since torch compiles for each value of a float."""
 
         def run(*args: Any) -> Any:
-            return self._run(*(x.item() if i in self._floats else x for i, x in enumerate(args)))
+            return self._in_graphs(
+                *(x.item() if i in self._floats else x for i, x in enumerate(args))
+            )
 
         twin = re.sub(r"\b(float|Scalar) ", "Tensor ", f"varying_{schema}")
         name = _library.define(twin, tags=(torch.Tag.cudagraph_unsafe,))
@@ -103,7 +114,7 @@ class Op:
 
         def first_derivative(ctx: Any, *grads: Tensor | None) -> Gradients:
             results: Gradients = ()
-            if any(grad is not None for grad in grads):
+            if grads[0] is not None or any(grad is not None for grad in grads):
                 results = _once(backward, ctx, grads)
             return results + (None,) * (len(ctx.needs_input_grad) - len(results))
 

@@ -182,7 +182,7 @@ def keep(
     with_z_loss: bool,
     options: Options,
 ) -> Outputs:
-    """The loss and z-loss; dlogits, and the factor that each of its rows lacks; dbias."""
+    """The loss and z-loss; dlogits, and any factor that each of its rows lacks; dbias."""
     rows, classes = x.shape[0], weight.shape[0]
     criterion = Criterion(classes, options, empty_mean_is_zero=True)
     statistics, dlogits = _criterion.new_statistics(x), _products.new_logits(x, rows, classes)
@@ -195,7 +195,15 @@ def keep(
     criterion.reduce(statistics, loss, z_loss)
     if unscale is not None:
         scales, dbias = unscale.repeat(rows), None if dbias is None else dbias.mul_(unscale)
-    return loss, z_loss, dlogits, statistics.new_ones(rows) if scales is None else scales, dbias
+    return loss, z_loss, dlogits, scales, dbias
+
+
+def with_scales(kept: Outputs) -> Outputs:
+    """A graph cannot tell whether the kernels will need row factors, so it always gets them."""
+    *losses, dlogits, scales, dbias = kept
+    if dlogits is not None and scales is None:
+        scales = dlogits.new_ones(dlogits.shape[0], dtype=torch.float32)
+    return *losses, dlogits, scales, dbias
 
 
 def fake_from_kept(

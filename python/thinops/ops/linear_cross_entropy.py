@@ -26,6 +26,7 @@ _KEEP = Op(
     run=_head.keep,
     fake=_head.fake_keep,
     group=Options,
+    complete=_head.with_scales,
 )
 _FROM_KEPT = Op(
     "linear_cross_entropy_backward(Tensor dlogits, Tensor x, Tensor weight, Tensor factor, "
@@ -90,9 +91,8 @@ def _kept_gradients(ctx: Any, saved: tuple[Any, ...], incoming: Tensor, *_: None
     wanted = list(ctx.needs_input_grad[:3])
     if wanted[2]:
         incoming, wanted[2] = _where_counted(incoming, options), dbias is None
-    # A torch kernel runs first, and gives autograd's thread the CUDA context that its first GEMM
-    # would otherwise warn about.
-    gradients: Gradients = _FROM_KEPT(dlogits, x, weight, incoming * scales, wanted, *options)
+    factor = incoming if scales is None else incoming * scales
+    gradients: Gradients = _FROM_KEPT(dlogits, x, weight, factor, wanted, *options)
     if dbias is None:
         return gradients
     return *gradients[:2], *finish_sums([dbias], incoming, x.dtype)
