@@ -34,8 +34,8 @@ def make_pattern(case: Case) -> Tensor:
     return (torch.rand(1, side, side) < kind) | torch.eye(side, dtype=torch.bool)
 
 
-def random(bench: Bench, *shape: int) -> Tensor:
-    return torch.randn(shape, device=bench.device, dtype=torch.float16, requires_grad=True)
+def random(bench: Bench, *shape: int, dtype: torch.dtype = torch.float16) -> Tensor:
+    return torch.randn(shape, device=bench.device, dtype=dtype, requires_grad=True)
 
 
 def lazily(make: Callable[[], Callable[..., Tensor]], *inputs: Tensor) -> Callable[[], Tensor]:
@@ -51,7 +51,8 @@ def product(bench: Bench, case: Case, triton: ModuleType | None, *, backward: bo
     pattern, block, mode, size = make_pattern(case), case["block"], case["mode"], case["size"]
     layout = blocksparse.Layout(pattern, block)
     shapes = {"s": (1, layout.nnz, block, block), "d": (1, 1, size, size)}
-    grad, a, b = (random(bench, *shapes[letter]) for letter in mode)
+    dtype = case.get("dtype", torch.float16)
+    grad, a, b = (random(bench, *shapes[letter], dtype=dtype) for letter in mode)
     left, right = (
         (blocksparse.densify_tensor(x, layout) if letter == "s" else x).detach()[0, 0]
         for x, letter in ((a, mode[1]), (b, mode[2]))
@@ -60,7 +61,7 @@ def product(bench: Bench, case: Case, triton: ModuleType | None, *, backward: bo
     exact = in_float32(lambda a, b: reference.matmul(a, b, pattern, block, mode), a, b)
     theirs = triton and lazily(lambda: triton.matmul(pattern.long(), block, mode, a.device), a, b)
     peers = {"Triton": theirs}
-    if bench.on_gpu and mode == "dsd" and size == 4096:
+    if bench.on_gpu and mode == "dsd" and size == 4096 and dtype == torch.float16:
         peers["torch BSR"] = lazily(lambda: left.to_sparse_bsr(block).__matmul__, right)
     flops = 2 * size * layout.nnz * block**2
     with torch.no_grad():
@@ -116,6 +117,31 @@ def softmax(bench: Bench, case: Case, triton: ModuleType | None) -> None:
         peers={"Triton": with_backward(theirs, [a], grad)},
         ceiling=Ceiling("2.5 copies", a.detach().clone, times=2.5),
         moved_bytes=5 * a.nbytes,
+    )
+
+
+def tf32_product(bench: Bench, case: Case) -> None:
+    torch.set_float32_matmul_precision("high")
+    try:
+        product(bench, {**case, "dtype": torch.float32}, None, backward=False)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def bigbird_softmax(bench: Bench, case: Case) -> None:
+    """Short rows, and a few of full length. The peer normalises as many bytes in rows of 256."""
+    block = case["block"]
+    layout = blocksparse.layouts.bigbird(case["T"], block, heads=case["H"])
+    a, op = random(bench, case["B"], layout.nnz, block, block).detach(), blocksparse.softmax(layout)
+    bench.compare(
+        "forward",
+        lambda: op(a),
+        check=lambda y: relative_error(
+            y[-1:], reference.softmax(a[-1:].float(), layout.pattern, block)
+        ),
+        tolerance=2e-3,
+        peers={"torch.softmax": lambda: a.view(-1, 256).softmax(-1)},
+        ceiling=Ceiling("copy", a.clone),
     )
 
 
@@ -202,6 +228,10 @@ def run(bench: Bench) -> None:
     rows, small = grid(("dense", "tril"), (1024, 6144)), grid(("tril",), (256,))
     for case in bench.cases("softmax", gpu=rows, cpu=small):
         softmax(bench, case, triton)
+    causal, small = grid(("tril",), (2048, 4096), MODES)[1::4], grid(("tril",), (256,), MODES)[:1]
+    bench.run_cases("tf32", tf32_product, gpu=causal, cpu=small)
+    birds: list[Case] = [{"B": b, "H": 12, "T": 4096, "block": n} for b in (1, 4) for n in (16, 64)]
+    bench.run_cases("bigbird", bigbird_softmax, gpu=birds, cpu=[{**birds[0], "H": 1, "T": 256}])
     plans = [
         {"layout": kind, "size": 384 * b, "block": b} for kind in ("dense", 0.3) for b in BLOCKS
     ]

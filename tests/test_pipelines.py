@@ -26,6 +26,8 @@ SPECIALISTS = (
     "fused-backward",
     "scattered-sdd",
     "small-tiles",
+    "wgmma-tf32",
+    "short-rows",
     "fused-logits",
     "two-pass-selection",
 )
@@ -184,11 +186,37 @@ def test_block_sparse_products(check, mode, block, shape, density, free, special
     check(ours, theirs, *inputs, specialist=specialist, on_hopper=files.get(specialist, usual))
 
 
-@pytest.mark.parametrize("columns", [5, 300])
-def test_block_sparse_softmax(check, columns):
+@pytest.mark.parametrize(("precision", "free"), [("highest", 24), ("highest", 256), ("high", 256)])
+def test_block_sparse_products_in_fp32(check, precision, free):
+    """Small integers, which TF32 holds exactly."""
+    pattern = torch.rand(1, 8, 20) < 0.7
+    inputs = operands(pattern, 32, "dsd", (False, False, False), 1, free, "cpu", FP32)
+    ours = blocksparse.matmul(pattern, 32, "dsd")
+    theirs = partial(blocksparse_reference.matmul, pattern=pattern, block=32, mode="dsd")
+    files = "tf32_sm90" if precision == "high" else "matmul_sm80"
+    torch.set_float32_matmul_precision(precision)
+    try:
+        functions = map(torch.no_grad(), (ours, theirs))
+        check(*functions, *(x.round() for x in inputs), specialist="wgmma-tf32", on_hopper=files)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(("columns", "specialist"), [(5, None), (300, None), (5, "short-rows")])
+def test_block_sparse_softmax(check, columns, specialist):
     pattern = torch.ones(1, 2, columns, dtype=torch.bool)
     theirs = partial(blocksparse_reference.softmax, pattern=pattern, block=16)
-    check(blocksparse.softmax(pattern, 16), theirs, torch.randn(1, 2 * columns, 16, 16).to(BF16))
+    logits = torch.randn(1, 2 * columns, 16, 16).to(BF16)
+    check(blocksparse.softmax(pattern, 16), theirs, logits, specialist=specialist)
+
+
+def test_a_decoding_step_of_many_convolutions(check):
+    def step(function):
+        return torch.no_grad()(lambda x, state, weight: function(x, state.clone(), weight))
+
+    inputs = torch.randn(19, 1, 136).to(BF16), torch.randn(19, 136, 3).to(BF16), torch.randn(136, 4)
+    functions = map(step, (thinops.causal_conv1d_update, conv.causal_conv1d_update))
+    check(*functions, *inputs, on_hopper="conv_update_batch")
 
 
 @pytest.mark.parametrize(

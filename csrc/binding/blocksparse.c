@@ -4,7 +4,8 @@
 
 #define MEMBER(member) FIELD(SoftmaxParams, member)
 #define TENSOR(member, name, optional) NAMED_FIELD(SoftmaxParams, member, name, optional)
-#define LAYOUT_AND_PLAN LAYOUT_SIZES(SoftmaxParams), MEMBER(rows), MEMBER(columns), MEMBER(longest)
+#define LAYOUT_AND_PLAN \
+  LAYOUT_SIZES(SoftmaxParams), MEMBER(rows), MEMBER(columns), MEMBER(warps), MEMBER(longest)
 
 ENTRY_POINT(blocksparse_softmax_fwd, SoftmaxParams, TENSOR(in, "a", false),
             TENSOR(relative, "rel_logits", true), TENSOR(out, "y", false), MEMBER(scale),

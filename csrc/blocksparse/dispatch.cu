@@ -12,14 +12,22 @@ static bool has_aligned_lines(const Tensor *t) {
 }
 
 // Replaces a dense matrix that lacks aligned lines by scratch memory that runs the same way.
-static Status realign(const Call *call, Tensor *t, bool copy) {
-  if (has_aligned_lines(t)) return OK;
+// With `padded`, lines that end within a vector go on with zeros.
+static Status realign(const Call *call, Tensor *t, bool copy, bool padded = false) {
+  const auto needs_zeros = [&](const Tensor *x) {
+    return padded && x->shape[is_column_major(x) ? 2 : 3] * dtype_size(x->dtype) % 16 != 0;
+  };
+  if (has_aligned_lines(t) && !needs_zeros(t)) return OK;
   const bool flip =
       t->shape[3] >= 1 << 29 || (t->stride[2] == 1 && t->stride[3] != 1 && t->shape[2] < 1 << 29);
   const Tensor original = flipped_if(t, flip);
   Tensor aligned;
   TRY(scratch_tensor(call, original.dtype, original.ndim, original.shape, &aligned));
   *t = flipped_if(&aligned, flip);
+  if (needs_zeros(t)) {
+    Tensor unused;
+    TRY(cuda_zero(call, aligned.data, plan_tensor(aligned.dtype, 4, aligned.shape, &unused)));
+  }
   return copy ? cuda_copy(call, &aligned, &original) : OK;
 }
 
@@ -36,13 +44,16 @@ static Status transpose_for_gathering(const Call *call, Tensor *t, int gathered_
   return cuda_transpose(call, &columns, &rows);
 }
 
+// How often the panels need a line of b, on average.
+static int64_t reads_of_b(const Product *p) {
+  return (int64_t)p->plan.step_count * STEP_CELLS / p->b.shape[1] / p->plan.column_cells;
+}
+
 static Status prepare_narrow_gathers(Product *p, const Call *call) {
   const Plan *plan = &p->plan;
-  const int64_t b_reads =
-      (int64_t)plan->step_count * STEP_CELLS / p->b.shape[1] / plan->column_cells;
   const int64_t a_reads = p->tile_counts[USUAL_WIDTH - 1] / plan->panel_count;
   if (p->sampled) TRY(transpose_for_gathering(call, &p->a, 2, a_reads));
-  return transpose_for_gathering(call, &p->b, p->sampled ? 3 : 2, b_reads);
+  return transpose_for_gathering(call, &p->b, p->sampled ? 3 : 2, reads_of_b(p));
 }
 
 // Whether TMA can address the tensor, once it has aligned lines.
@@ -61,7 +72,7 @@ static bool is_small(const Product *p, double limit) {
   const double products = (double)planes * p->plan.row_cells *
                           (double)ceil_div(p->b.shape[3], CELL) *
                           (double)ceil_div(max64(depth, 128), CELL);
-  return p->numbers && p->c.dtype != F32 && depth >= 1 && depth <= SMALL_DEPTH && products <= limit;
+  return p->numbers && depth >= 1 && depth <= SMALL_DEPTH && products <= limit;
 }
 
 // TMA is slow to fetch a packed operand in blocks of 16.
@@ -81,16 +92,35 @@ static bool scattering_pays(const Product *p, const Call *call) {
          (double)regions >= 0.85 * (double)round_up(regions, call->multiprocessors);
 }
 
-enum Kernel { SMALL, SMALL_ON_HOPPER, PORTABLE, HOPPER, SCATTERED };
+// Whether its copy of b is repaid, and its wide tiles are full and many enough.
+static bool wgmma_tf32_pays(const Product *p, const Call *call) {
+  const int64_t tiles = p->sampled ? p->c.shape[0] * p->tile_counts[USUAL_WIDTH - 1]
+                                   : covering_tiles(p, PANEL_ROWS, 256);
+  return reads_of_b(p) >= 4 && p->b.shape[3] > 128 && 2 * tiles >= call->multiprocessors;
+}
+
+// The portable kernel can split the inner axis.
+static bool has_few_long_tiles(const Product *p, const Call *call) {
+  const int64_t tiles =
+      p->sampled ? p->c.shape[0] * p->tile_counts[0] : covering_tiles(p, PANEL_ROWS, 64);
+  const int64_t steps = p->sampled ? p->a.shape[3] / STEP_COLUMNS : p->outline.longest;
+  return 4 * tiles <= call->multiprocessors && steps >= (p->sampled ? 128 : 64);
+}
+
+enum Kernel { SMALL, SMALL_ON_HOPPER, PORTABLE, TF32_ON_HOPPER, HOPPER, SCATTERED };
 
 static Kernel choose_kernel(const Product *p, const Call *call) {
-  const bool hopper = has_feature(call, FEATURE_TMA | FEATURE_WGMMA) && p->c.dtype != F32 &&
-                      within_tma_limits(&p->a) && within_tma_limits(&p->b) &&
-                      within_tma_limits(&p->c);
+  const bool hopper = has_feature(call, FEATURE_TMA | FEATURE_WGMMA) && within_tma_limits(&p->a) &&
+                      within_tma_limits(&p->b) && within_tma_limits(&p->c);
+  if (p->c.dtype == F32) {
+    return hopper && p->allow_tf32 && use_specialist(WGMMA_TF32, wgmma_tf32_pays(p, call))
+               ? TF32_ON_HOPPER
+               : PORTABLE;
+  }
   if (hopper && is_small(p, INFINITY) && use_specialist(SMALL_TILES, small_tiles_pay(p, call)))
     return SMALL_ON_HOPPER;
   if (is_small(p, 8192)) return SMALL;
-  if (!hopper) return PORTABLE;
+  if (!hopper || has_few_long_tiles(p, call)) return PORTABLE;
   const bool scatters = p->sampled && p->numbers && p->plan.block == CELL;
   return scatters && use_specialist(SCATTERED_SDD, scattering_pays(p, call)) ? SCATTERED : HOPPER;
 }
@@ -99,6 +129,7 @@ static Status launch_product(const Product *p, const Call *call, Kernel kernel) 
   if (kernel == SMALL) return product_small_sm80(p, call);
   if (kernel == SMALL_ON_HOPPER) return ON_SM90(product_small_sm90(p, call));
   if (kernel == PORTABLE) return product_sm80(p, call);
+  if (kernel == TF32_ON_HOPPER) return ON_SM90(product_tf32_sm90(p, call));
   if (kernel == SCATTERED) return ON_SM90(sdd_scattered_sm90(p, call));
   return ON_SM90((p->sampled ? sdd_sm90 : dsd_sm90)(p, call));
 }
@@ -106,8 +137,9 @@ static Status launch_product(const Product *p, const Call *call, Kernel kernel) 
 Status product_cuda(Product *p, const Call *call) {
   const Tensor result = p->c;
   const Kernel kernel = choose_kernel(p, call);
-  TRY(p->sampled ? realign(call, &p->a, true) : make_compact(call, &p->a));
-  TRY(realign(call, &p->b, true));
+  TRY(p->sampled ? realign(call, &p->a, true, kernel == PORTABLE || kernel == TF32_ON_HOPPER)
+                 : make_compact(call, &p->a));
+  TRY(realign(call, &p->b, true, kernel == PORTABLE));
   if (kernel == HOPPER && p->outline.gather_width == CELL) TRY(prepare_narrow_gathers(p, call));
   if (p->sampled && !is_compact(&result)) {
     TRY(scratch_tensor(call, result.dtype, result.ndim, result.shape, &p->c));

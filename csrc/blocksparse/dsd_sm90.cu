@@ -6,6 +6,7 @@
 // are not even zeroed.
 #include "blocksparse/mainloop_sm90.cuh"
 #include "blocksparse/scheduler_sm90.cuh"
+#include "cuda/divisor.cuh"
 
 namespace blocksparse {
 
@@ -19,13 +20,15 @@ struct DsdParams {
   const uint4 *packed;
   int64_t batch_stride;  // in vectors
   // A strip is N columns of one head of one batch entry, and a band is the strips done together.
-  uint32_t heads, strips_per_head, strips, band;
+  Divisor heads, strips_per_head, band_items, band, last_band;
+  int bands;
 };
 
 struct DsdTile {
   int z, head, strip;
   int row;      // of this consumer warp
   Range steps;  // their count is negative past the last tile
+  int full_steps;
 };
 
 // Items go band by band, so that a band of b stays in L2 for all its panels. Every other band takes
@@ -33,14 +36,20 @@ struct DsdTile {
 DEVICE DsdTile find_tile(const DsdParams &p, uint32_t round) {
   const uint32_t item = item_in_round(round), panels = p.plan.panels_per_head;
   if (item >= p.gemm.items) return {0, 0, 0, 0, {0, -1}};
-  const uint32_t band = item / (panels * p.band), first = band * p.band;
-  const uint32_t width = min(p.band, p.strips - first), in_band = item - first * panels;
-  const uint32_t rank = in_band / width, strip = first + in_band % width;
-  const uint32_t plane = strip / p.strips_per_head, head = plane % p.heads;
+  const int band = divide(item, p.band_items), in_band = item - band * p.band_items.value;
+  const Divisor width = band == p.bands - 1 ? p.last_band : p.band;
+  const int rank = divide(in_band, width),
+            strip = band * p.band.value + in_band - rank * width.value;
+  const int plane = divide(strip, p.strips_per_head), z = divide(plane, p.heads);
+  const int head = plane - z * p.heads.value;
   const int panel = head * panels + (band % 2 ? panels - 1 - rank : rank);
   const int row = panel_row(&p.plan, panel, (threadIdx.x / 32 - PRODUCER_WARPS) % CONSUMER_WARPS);
-  return {(int)(plane / p.heads), (int)head, (int)(strip % p.strips_per_head), row,
-          panel_steps(&p.plan, panel)};
+  return {z,
+          head,
+          strip - plane * (int)p.strips_per_head.value,
+          row,
+          panel_steps(&p.plan, panel),
+          panel_at(&p.plan, panel)[PANEL_FULL_STEPS]};
 }
 
 // A producer warp fetches every fourth square of a step. Its lanes read the plan four steps at a
@@ -109,13 +118,13 @@ struct Producer {
   int box_n;
 };
 
-// The warps share out the boxes of B, so that each warp keeps to one gather of a step.
+// The warps share out the boxes of B, so that each warp keeps to one gather of a step. They start
+// from the last warp, and with the squares from the first.
 DEVICE Producer make_producer(const DsdParams &p, int warp) {
   const Tiling &b = p.gemm.b;
-  const int lane = threadIdx.x % 32, gathers = DEPTH / b.box_depth,
-            shift = square_shift(p.plan.block);
-  const int box = lane * PRODUCER_WARPS + warp;
-  const int box_k = box % gathers * b.box_depth, box_n = box / gathers * 64;
+  const int lane = threadIdx.x % 32, shift = square_shift(p.plan.block);
+  const int box = (lane + 1) * PRODUCER_WARPS - 1 - warp;
+  const int box_k = box * b.box_depth % DEPTH, box_n = box * b.box_depth - box_k;
   const int square = lane % 8 * PRODUCER_WARPS + warp;
   const int m = square >> (2 - shift) << shift, k = (square << shift) % STEP_CELLS;
   const uint32_t place = box_offset(p.gemm.a, m * CELL, k * CELL);
@@ -145,7 +154,7 @@ DEVICE void fill_stages(const DsdParams &p, const Producer &own, PipelineState &
     const int k = __shfl_sync(ALL_LANES, starts, first);
     const uint32_t stage = shared_address(gemm_memory().ring) + at.stage * STAGE_BYTES<N>;
     const uint32_t full = producer_acquire(gemm_memory().pipeline, at);
-    if ((int)threadIdx.x == first) gemm_memory().masks[at.stage] = read.mask;
+    if ((int)threadIdx.x == 64 + first) gemm_memory().masks[at.stage] = read.mask;
     if (lane == first) mbarrier_arrive_expect(full, bytes);
     if (own.box_n < N) {
       load_box(stage + own.box_place, &p.b, p.gemm.b.mn_major, full, tile.z, tile.head,
@@ -185,17 +194,17 @@ DEVICE void produce(const DsdParams &p, int warp, Schedule<DsdTile> schedule) {
 
 template <typename T, int N>
 DEVICE void consume(const DsdParams &p, int warp, Schedule<DsdTile> schedule) {
-  uint32_t chunk = shared_address(gemm_memory().chunks[warp]);
+  uint32_t chunk = shared_address(gemm_memory().chunks[0][warp]);
   PipelineState at = {};
   for (DsdTile tile; (tile = next_tile(p, schedule)).steps.count >= 0;) {
     float sums[N / 2];
-    multiply<T, N, true>(p.gemm, at, warp / 4, tile.steps.count, sums);
+    multiply<T, N, true>(p.gemm, at, warp / 4, tile.steps.count, tile.full_steps, sums);
 #pragma unroll
     for (int j = 0; j < N / 64; j++) {
       write_chunk<T>(p.gemm, chunk, sums + 32 * j);
       const int m = tile.row, n = tile.strip * N + 64 * j;
       const bool mn_major = p.gemm.c_mn_major;
-      if (threadIdx.x % 32 == 0)
+      if ((threadIdx.x & (32 * warps_per_box(p.gemm) - 1)) == 0)
         tma_store(&p.c, chunk, tile.z, tile.head, mn_major ? n : m, mn_major ? m : n);
       bulk_commit();
     }
@@ -206,11 +215,13 @@ template <typename T, int N>
 static __global__ void __launch_bounds__(THREADS, 1)
     dsd_kernel(const __grid_constant__ DsdParams p) {
   const int warp = uniform_warp_index();
-  if (threadIdx.x == 32)
+  if (threadIdx.x == THREADS - 64)
     prefetch_tensor_map(&p.a), prefetch_tensor_map(&p.b), prefetch_tensor_map(&p.c);
   prefetch_steps(p.plan);
-  const Schedule<DsdTile> schedule = {find_tile(p, threadIdx.x % 32), 0};
+  Schedule<DsdTile> schedule = {};
+  if (warp < PRODUCER_WARPS) schedule.own = find_tile(p, lane_index());
   open_pipeline(PRODUCER_WARPS * (p.gemm.copied ? 33 : 1));
+  if (warp >= PRODUCER_WARPS) schedule.own = find_tile(p, lane_index());
   if (warp < PRODUCER_WARPS) {
     produce<N>(p, warp, schedule);
   } else {
@@ -237,21 +248,24 @@ Status dsd_sm90(const Product *product, const Call *call) {
   p.gemm.b = tiling_of(!is_column_major(&product->b), 64 * width, 64, gather_width);
   p.gemm.copied = side < 64;
   p.gemm.c_mn_major = is_column_major(&product->c);
-  p.gemm.c_row_bytes = 128;
+  const int box_rows = p.gemm.c_mn_major ? gather_width : CELL;
+  p.gemm.c_row_bytes = p.gemm.c_mn_major ? 2 * box_rows : 128;
   p.plan = product->plan;
   p.packed = (const uint4 *)product->a.data;
   p.batch_stride = product->a.stride[0] / 8;
   const int64_t strips_per_head = ceil_div(product->c.shape[3], 64 * width);
   const int64_t strips = product->c.shape[0] * product->c.shape[1] * strips_per_head;
   const int64_t widest = max64(NARROWEST_BAND, BAND_BYTES / (product->b.shape[2] * 128 * width));
-  p.heads = (uint32_t)product->c.shape[1];
-  p.strips_per_head = (uint32_t)strips_per_head, p.strips = (uint32_t)strips;
-  p.band = (uint32_t)ceil_div(strips, ceil_div(strips, widest));
-  TRY(map_packed(&p.a, &product->a, side, side));
-  TRY(map_matrix(&p.b, &product->b, gather_width, 64));
-  TRY(map_matrix(&p.c, &product->c, CELL, 64));
   Grid grid = {};
   TRY(plan_grid(call, strips * p.plan.panels_per_head, &p.gemm, &grid));
+  const int64_t band = ceil_div(strips, ceil_div(strips, widest));
+  p.bands = (int)ceil_div(strips, band);
+  p.heads = make_divisor(product->c.shape[1]), p.strips_per_head = make_divisor(strips_per_head);
+  p.band = make_divisor(band), p.last_band = make_divisor(strips - (p.bands - 1) * band);
+  p.band_items = make_divisor(band * p.plan.panels_per_head);
+  TRY(map_packed(&p.a, &product->a, side, side));
+  TRY(map_matrix(&p.b, &product->b, gather_width, 64));
+  TRY(map_matrix(&p.c, &product->c, box_rows, 64));
   return WITH_HALF_TYPE(product->c.dtype,
                         WITH_WIDTH(N, 64 * width, launch<dsd_kernel<T, N>>(call, grid, p)));
 }

@@ -9,11 +9,14 @@ namespace blocksparse {
 
 // They need compact packed tensors, and dense operands that have aligned lines along
 // one of their last two dimensions. On Hopper that goes for a dense result too.
+// The portable product also needs zeros after a line that ends within a vector.
 Status product_sm80(const Product *p, const Call *call);
 // For 16-bit types, with `numbers` and an inner axis of 1 to SMALL_DEPTH.
 enum { SMALL_DEPTH = 32 * CELL };
 Status product_small_sm80(const Product *p, const Call *call);
 Status product_small_sm90(const Product *p, const Call *call);
+// For operands that TMA could address.
+Status product_tf32_sm90(const Product *p, const Call *call);
 Status dsd_sm90(const Product *p, const Call *call);
 Status sdd_sm90(const Product *p, const Call *call);
 // For blocks of 16, with `numbers`.

@@ -3,6 +3,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "blocksparse/grouping.h"
 
@@ -79,6 +80,7 @@ static void write_panel(Planner *planner, Ranked group) {
   int32_t *panel = planner->panels + (int64_t)planner->panel_count++ * PANEL_FIELDS;
   panel[PANEL_FIRST_STEP] = planner->step_count;
   panel[PANEL_STEP_COUNT] = group.size;
+  panel[PANEL_FULL_STEPS] = 0;
   for (int m = 0; m < PANEL_CELLS; m++) {
     panel[PANEL_LINES + m] = members[m / cells] * cells + m % cells;
   }
@@ -91,6 +93,8 @@ static void write_panel(Planner *planner, Ranked group) {
       for (int i = 0; i < cells; i++) step[STEP_LINES + k + i] = (int32_t)column * cells + i;
     }
     write_squares(planner, panel, step);
+    panel[PANEL_FULL_STEPS] +=
+        panel[PANEL_FULL_STEPS] == s && step[STEP_MASK] == (1 << 2 * STEP_CELLS) - 1;
   }
 }
 
@@ -170,6 +174,38 @@ Status plan_product(const Pattern *pattern, bool transposed, NewTable new_table,
   return status;
 }
 
+static int rows_per_warp(const Pattern *p, const int32_t *row) {
+  return 32 >> row_lanes_shift(row[ROW_BLOCK_COUNT] * (int)(p->block / 8));
+}
+
+// Writes the warps of those block rows that take several rounds, or of the others. Returns the
+// next.
+static int32_t *write_warps(const Pattern *p, const int32_t *row, bool long_rows, int32_t *warp) {
+  for (int64_t i = 0; i < p->heads * p->rows; i++, row += ROW_FIELDS) {
+    const int64_t length = row[ROW_BLOCK_COUNT] * p->block;
+    if (length == 0 || (length > WARP_ELEMENTS) != long_rows) continue;
+    for (int first = 0; first < p->block; first += rows_per_warp(p, row), warp += WARP_FIELDS) {
+      memcpy(warp, row, ROW_FIELDS * sizeof *row);
+      warp[WARP_FIRST_ROW] = (int32_t)(i % p->rows * p->block + first);
+    }
+  }
+  return warp;
+}
+
+static Status plan_warps(const Pattern *p, const int32_t *rows, NewTable new_table, void *owner) {
+  int64_t warps = 0, balance = 0;  // of the blocks in short rows over those in long ones
+  for (const int32_t *row = rows; row < rows + p->heads * p->rows * ROW_FIELDS; row += ROW_FIELDS) {
+    const int32_t count = row[ROW_BLOCK_COUNT];
+    warps += count ? p->block / rows_per_warp(p, row) : 0;
+    balance += count * p->block <= WARP_ELEMENTS ? count : -count;
+  }
+  const bool suits = balance >= 0 && warps < MAX_SIDE;
+  int32_t *table = new_table(owner, suits ? warps : 0, WARP_FIELDS);
+  if (!table) return ALREADY_RAISED;
+  if (suits) write_warps(p, rows, false, write_warps(p, rows, true, table));
+  return OK;
+}
+
 Status plan_rows(const Pattern *pattern, NewTable new_table, void *owner, int64_t *longest) {
   TRY(check_pattern(pattern));
   const int64_t rows = pattern->heads * pattern->rows;
@@ -188,5 +224,5 @@ Status plan_rows(const Pattern *pattern, NewTable new_table, void *owner, int64_
     fields[ROW_BLOCK_COUNT] = count - fields[ROW_FIRST_BLOCK];
     *longest = max64(*longest, fields[ROW_BLOCK_COUNT]);
   }
-  return OK;
+  return plan_warps(pattern, fields - rows * ROW_FIELDS, new_table, owner);
 }

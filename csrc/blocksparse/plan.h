@@ -13,8 +13,14 @@ BEGIN_C
 
 enum { CELL = 16, PANEL_CELLS = 8, STEP_CELLS = 4, PANEL_ROWS = 128, STEP_COLUMNS = 64 };
 
-// A row of the table of panels.
-enum { PANEL_FIRST_STEP, PANEL_STEP_COUNT, PANEL_LINES, PANEL_FIELDS = PANEL_LINES + PANEL_CELLS };
+// A row of the table of panels. So many of its first steps have a full mask.
+enum {
+  PANEL_FIRST_STEP,
+  PANEL_STEP_COUNT,
+  PANEL_FULL_STEPS,
+  PANEL_LINES,
+  PANEL_FIELDS = PANEL_LINES + PANEL_CELLS
+};
 
 // A row of the table of steps. Bit 4 * half + k of the mask says that column k of cells is not
 // empty in that half of the panel. Then come the step's squares of min(block, 64) elements a side,
@@ -35,6 +41,17 @@ enum {
 // A row of softmax's table: a block row's stored blocks, and the first that is not left of the
 // diagonal.
 enum { ROW_FIRST_BLOCK, ROW_BLOCK_COUNT, ROW_DIAGONAL, ROW_FIELDS };
+
+// A row of its table for layouts of short rows, in which one warp takes a few rows of a block row.
+// It has the same fields, and the number of the first of those rows in its head.
+enum { WARP_FIRST_ROW = ROW_FIELDS, WARP_FIELDS };
+enum { OCTETS_PER_LANE = 4, WARP_ELEMENTS = 32 * 8 * OCTETS_PER_LANE };
+
+// log2 of the lanes that share a row of that many octets, of eight elements each.
+HOST_DEVICE int row_lanes_shift(int octets) {
+  return 1 + (octets > 2 * OCTETS_PER_LANE) + (octets > 4 * OCTETS_PER_LANE) +
+         (octets > 8 * OCTETS_PER_LANE) + (octets > 16 * OCTETS_PER_LANE);
+}
 
 // What the host needs to know of a plan.
 typedef struct {
@@ -60,7 +77,8 @@ typedef int32_t *(*NewTable)(void *owner, int64_t rows, int64_t fields);
 // Makes the tables of panels, steps and tiles, for the matrix or its transpose.
 Status plan_product(const Pattern *pattern, bool transposed, NewTable new_table, void *owner,
                     Outline *outline);
-// Makes a table of block rows, and one that holds the column of each stored block.
+// Makes a table of block rows, one that holds the column of each stored block, and one of warps,
+// which is empty unless the rows are short.
 Status plan_rows(const Pattern *pattern, NewTable new_table, void *owner, int64_t *longest);
 
 // A plan as kernels read it. The accessors keep a damaged table from leading out of bounds.
@@ -122,11 +140,16 @@ HOST_DEVICE int square_field(const Plan *plan, int m, int k) {
   return STEP_SQUARES + (m >> shift) * (STEP_CELLS >> shift) + (k >> shift);
 }
 
-// The offset of cell (m, k) of that square in the packed tensor, divided by 16, or -1.
-HOST_DEVICE int cell_in_square(const Plan *plan, int square, int m, int k) {
+// How far cell (m, k) lies from the start of its square in the packed tensor, divided by 16.
+HOST_DEVICE int place_in_square(const Plan *plan, int m, int k) {
   const int within = (1 << square_shift(plan->block)) - 1;
   const int row = (plan->transposed ? k : m) & within, column = (plan->transposed ? m : k) & within;
-  const int inner = row * plan->block + column;
+  return row * plan->block + column;
+}
+
+// The offset of cell (m, k) of that square in the packed tensor, divided by 16, or -1.
+HOST_DEVICE int cell_in_square(const Plan *plan, int square, int m, int k) {
+  const int inner = place_in_square(plan, m, k);
   return square >= 0 && square <= plan->last_cell - inner ? square + inner : -1;
 }
 

@@ -78,13 +78,13 @@ DEVICE int read_square(const SddParams &p, const SddTile &tile, int warp) {
 template <typename T, int N>
 DEVICE void consume(const SddParams &p, int warp, Schedule<SddTile> schedule) {
   const int step = threadIdx.x % 32 / STEP_CELLS, k = threadIdx.x % STEP_CELLS;
-  uint32_t chunk = shared_address(gemm_memory().chunks[warp]);
+  uint32_t chunk = shared_address(gemm_memory().chunks[0][warp]);
   PipelineState at = {};
   SddTile tile = next_tile(p, schedule);
   int square = read_square(p, tile, warp);
   while (tile.z >= 0) {
     float sums[N / 2];
-    multiply<T, N, false>(p.gemm, at, warp / 4, p.stages, sums);
+    multiply<T, N, false>(p.gemm, at, warp / 4, p.stages, p.stages, sums);
     const int cell = cell_in_square(&p.plan, square, warp, k), z = tile.z;
     tile = next_tile(p, schedule);
     square = read_square(p, tile, warp);
@@ -104,11 +104,13 @@ template <typename T, int N>
 static __global__ void __launch_bounds__(THREADS, 1)
     sdd_kernel(const __grid_constant__ SddParams p) {
   const int warp = uniform_warp_index();
-  if (threadIdx.x == 32)
+  if (threadIdx.x == THREADS - 64)
     prefetch_tensor_map(&p.a), prefetch_tensor_map(&p.b), prefetch_tensor_map(&p.c);
   prefetch_steps(p.plan);
-  const Schedule<SddTile> schedule = {find_tile(p, threadIdx.x % 32), 0};
+  Schedule<SddTile> schedule = {};
+  if (warp < PRODUCER_WARPS) schedule.own = find_tile(p, lane_index());
   open_pipeline(1);
+  if (warp >= PRODUCER_WARPS) schedule.own = find_tile(p, lane_index());
   if (warp < PRODUCER_WARPS) {
     if constexpr (N > 256) give_up_registers<40>();
     produce<N>(p, warp, schedule);

@@ -22,6 +22,7 @@ struct SmallTileParams {
   Tiling a_tiling, b_tiling;
   Divisor tile_columns, tile_rows, heads;
   int stages;
+  bool copied;  // a comes by copy_async
 };
 
 struct TileCorner {
@@ -39,6 +40,23 @@ DEVICE TileCorner find_corner(const SmallTileParams &p) {
 DEVICE int cell_or_none(const SmallParams &p, int head, int row, int column) {
   const bool inside = row >> p.block_shift < p.rows && column >> p.block_shift < p.columns;
   return inside ? find_cell(p, head, row, column) : -1;
+}
+
+// TMA is slow to fetch small blocks, so the warp copies those that its lanes have found.
+DEVICE void copy_blocks(const SmallParams &p, int z, bool fetches, int cells, uint32_t places) {
+  const int lane = lane_index(), wide = p.block_shift > 4;
+  const uint16_t *first = p.a.data + z * p.a.batch_stride + 8 * lane;
+  const uint32_t own = wide ? swizzled<64>(lane / 4, lane % 4) : swizzled<32>(lane / 2, lane % 2);
+  const uint32_t owners = __ballot_sync(ALL_LANES, fetches);
+#pragma unroll 4
+  for (int i = 0; i < 32; i++) {
+    const int owner = wide ? i / 16 * 16 + i / 8 % 2 * 4 + i / 4 % 2 : i, part = wide ? i % 4 : 0;
+    const int cell = __shfl_sync(ALL_LANES, cells, owner);
+    const uint32_t place = __shfl_sync(ALL_LANES, places, owner);
+    if (owners >> owner & 1)
+      copy_async(place + 512 * part + own, first + max(cell, 0) + 256 * part, cell < 0 ? 0 : 16);
+  }
+  copy_async_commit();
 }
 
 // A stage has a thread for each of its boxes of a. A dense a has one, and a packed a its squares.
@@ -61,11 +79,13 @@ DEVICE void request_operands(const SmallTileParams &p, TileCorner at, uint32_t b
   }
   __syncthreads();
   if (fetches && box == 0) {
-    mbarrier_arrive_expect(full, STAGE_BYTES);
+    mbarrier_arrive_expect(full, STAGE_BYTES - p.copied * A_BYTES);
     load_box(to + A_BYTES, &p.b, B_MN_MAJOR, full, at.z, at.head, at.n, first);
     if (s.sampled) load_box(to, &p.a, A_MN_MAJOR, full, at.z, at.head, at.m, first);
   }
-  if (fetches && !s.sampled) {
+  if (p.copied) {
+    copy_blocks(s, at.z, fetches, cell, to + box_offset(p.a_tiling, e, k));
+  } else if (fetches && !s.sampled) {
     const int row = cell < 0 ? s.nnz << s.block_shift : cell >> s.block_shift;  // or zeros
     tma_load(to + box_offset(p.a_tiling, e, k), &p.a, full, at.z, 0, row,
              max(cell, 0) & ((1 << s.block_shift) - 1));
@@ -103,6 +123,11 @@ static __global__ void __launch_bounds__(THREADS)
   request_operands<A_MN_MAJOR, B_MN_MAJOR>(p, at, barriers);
   uint16_t *targets[COLUMNS / 2];
   find_targets(p.small, at, targets);  // while the operands are on their way
+  if (p.copied) {
+    copy_async_wait<0>();
+    fence_async_proxy();
+    __syncthreads();
+  }
 
   float sums[COLUMNS / 2] = {};
   const uint64_t a = descriptor_of(p.a_tiling, shared);
@@ -142,6 +167,7 @@ Status product_small_sm90(const Product *product, const Call *call) {
   TRY((s.sampled ? map_matrix : map_packed)(&p.a, &product->a, side, side));
   TRY(map_matrix(&p.b, &product->b, DEPTH, COLUMNS));
   const Grid grid = {covering_tiles(product, ROWS, COLUMNS), THREADS, p.stages * (STAGE_BYTES + 8)};
+  p.copied = side < ROWS;
   return WITH_HALF_TYPE(product->c.dtype,
                         WITH_MAJORS(s.a.mn_major, s.b.mn_major,
                                     launch<small_tile<T, A_MN_MAJOR, B_MN_MAJOR>>(call, grid, p)));

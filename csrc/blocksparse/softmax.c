@@ -18,6 +18,7 @@ static Status check_arguments(const SoftmaxParams *p) {
                   layout->rows * layout->block, ANY_SIZE));
   REQUIRE(p->longest >= 0 && p->longest <= layout->columns, "the plan does not suit the layout");
   TRY(check_table(&p->rows, layout->heads * layout->rows, ROW_FIELDS));
+  TRY(check_table(&p->warps, ANY_SIZE, WARP_FIELDS));
   return check_table(&p->columns, layout->nnz, 1);
 }
 

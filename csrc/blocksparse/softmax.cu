@@ -5,7 +5,8 @@
 // place in it. They park them in slots of shared memory, which holds more than registers can, go
 // over them once to sum and again to store. Rows too long for the slots go by in rounds, and all
 // rounds but the last are read twice.
-#include "blocksparse/softmax.h"
+#include "blocksparse/softmax.cuh"
+#include "core/specialists.h"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/vector.cuh"
@@ -88,9 +89,6 @@ struct RowSum {
   float max, sum;
 };
 
-DEVICE float exp_of(float x) { return fast_exp2(x * LOG2_E); }
-// What to subtract from logits: their largest, unless all are -inf.
-DEVICE float finite_max(float max) { return max == -INFINITY ? 0 : max; }
 DEVICE float sum_below(RowSum row, float max) {
   return row.sum * exp_of(row.max - finite_max(max));
 }
@@ -250,7 +248,17 @@ static Grid divide_work(const SoftmaxParams *p, int tensors, const Call *call, S
   return {p->in.shape[0] * (block_rows << part_shift), (int)threads, (int)bytes};
 }
 
+// The general kernel streams large, even layouts faster. But it starts more slowly, and gives every
+// row room for a good part of the longest.
+static bool short_rows_pay(const SoftmaxParams *p, const Call *call) {
+  return element_count(&p->in) <= 64 * WARP_ELEMENTS * call->multiprocessors ||
+         p->longest > 6 * ceil_div(p->layout.nnz, p->layout.heads * p->layout.rows);
+}
+
 extern "C" Status softmax_cuda(const SoftmaxParams *p, const Call *call, bool backward) {
+  if (p->warps.shape[0] > 0 && !given(&p->relative) && given(&p->out) &&
+      use_specialist(SHORT_ROWS, short_rows_pay(p, call)))
+    return softmax_short_rows(p, call, backward);
   Softmax s;
   const Grid grid = divide_work(p, backward ? 2 : 1, call, &s);
   return WITH_FLOAT_TYPE(p->in.dtype,

@@ -15,7 +15,7 @@ typedef struct {
   double scale;
   bool causal;
   LayoutSizes layout;
-  Tensor rows, columns;  // from plan_rows
+  Tensor rows, columns, warps;  // from plan_rows
   int64_t longest;
 } SoftmaxParams;
 

@@ -1,126 +1,171 @@
-// One warp's share of the portable kernel: sums [64, W] += A [64, 16] B [16, W].
+// One warp's share of the portable kernel: sums [ROWS, COLUMNS] += A [ROWS, K] B [K, COLUMNS].
 //
-// An operand's tile in shared memory is 128 wide along M or N and 128 bytes deep along K. It has
-// swizzled rows of 128 bytes, which run along K or, if MN-major, along M or N. The sums are 4 x W /
-// 8 accumulators of mma.cuh, whichever instruction makes them. Unlike gemm_sm80.cuh, which gives a
-// warp 16 rows, this uses each fragment of B four times, and so reads far less shared memory.
+// The sums are accumulators of mma.cuh, whichever instruction makes them. Unlike gemm_sm80.cuh,
+// which gives a warp 16 rows, this uses each fragment of B several times, and so reads far less
+// shared memory.
 #pragma once
 
-#include "cuda/ptx/memory.cuh"
+#include "blocksparse/operands_sm80.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/tf32.cuh"
-#include "cuda/swizzle.cuh"
-#include "cuda/vector.cuh"
 
 namespace blocksparse {
 
-template <typename T>
-constexpr int DEPTH = 128 / sizeof(T);
+constexpr int A_BYTES = PANEL_ROWS * LINE_BYTES;  // of a stage; B follows
 
-// W. Wide tiles read less shared memory, but fp32 needs registers for its partial sums.
-template <typename T>
-constexpr int WARP_COLUMNS = is_f32<T> ? 32 : 64;
+// With fp32 operands, both kinds of tensor-core instruction multiply in TF32.
+enum Instruction { BY_FMA, BY_MMA, BY_WGMMA };
 
-template <typename T>
-using Sums = float[4][WARP_COLUMNS<T> / 8][4];
-
-// The byte offset in a tile of the element at `e` along M or N and `k` along K.
-template <typename T, bool MN_MAJOR>
-DEVICE uint32_t tile_offset(uint32_t e, uint32_t k) {
-  const uint32_t row = MN_MAJOR ? e / DEPTH<T> * DEPTH<T> + k : e;
-  const uint32_t column = MN_MAJOR ? e % DEPTH<T> : k;
-  return swizzled(row, column / VECTOR_LENGTH<T>) + column % VECTOR_LENGTH<T> * sizeof(T);
-}
-
-struct Corner {
-  const char *a, *b;  // the tiles
-  uint32_t m, n, k;
+// A block of threads makes 128 x N of the result.
+template <typename T_, Instruction BY, int N_, bool A_MN_MAJOR_, bool B_MN_MAJOR_>
+struct Shape {
+  using T = T_;
+  static constexpr bool FMA = BY == BY_FMA, WGMMA = BY == BY_WGMMA;
+  static constexpr bool A_MN_MAJOR = A_MN_MAJOR_, B_MN_MAJOR = B_MN_MAJOR_;
+  static constexpr int N = N_, STAGE_BYTES = A_BYTES + N * LINE_BYTES;
+  static constexpr int ROWS = WGMMA ? 16 : N < 128 ? 32 : 64;
+  static constexpr int WARPS_ACROSS = WARPS * ROWS / PANEL_ROWS, COLUMNS = N / WARPS_ACROSS;
+  using Sums = float[ROWS / CELL][COLUMNS / CELL][8];
 };
 
-// The address that this lane gives for 16 x 16 elements from (e, 0) on, to get them in the order of
-// mma's A fragment, or of two B fragments.
+template <typename S>
+DEVICE uint32_t warp_row() {
+  return threadIdx.x / 32 / S::WARPS_ACROSS * S::ROWS;
+}
+
+template <typename S>
+DEVICE uint32_t warp_column() {
+  return threadIdx.x / 32 % S::WARPS_ACROSS * S::COLUMNS;
+}
+
+// Tensor cores take a stage in four *slices* of 32 bytes along K.
+constexpr int SLICES = 4;
+
+template <typename S>
+struct Fragments {
+  uint32_t a[S::ROWS / CELL][4], b[S::COLUMNS / CELL][4];
+};
+
+// The offset that this lane reads for the 16 elements at `e` in a tile's first slice, to get them
+// in the order of mma's A fragment, or of two B fragments. ldmatrix cannot transpose floats.
 template <typename T, bool MN_MAJOR, bool OF_A>
-DEVICE uint32_t fragment_address(const char *tile, uint32_t e) {
-  const uint32_t lane = threadIdx.x % 32, row = lane % 8, first = lane / 8 % 2 * 8,
-                 second = lane / 16 * 8;
-  e += (OF_A ? first : second) + (MN_MAJOR ? 0 : row);
-  return shared_address(tile) +
-         tile_offset<T, MN_MAJOR>(e, (OF_A ? second : first) + (MN_MAJOR ? row : 0));
+DEVICE uint32_t fragment_offset(uint32_t e) {
+  const uint32_t lane = lane_index(), row = lane % 8;
+  if (is_f32<T> && MN_MAJOR) return tile_offset<T, true>(e + lane / 4, lane % 4);
+  const uint32_t across = OF_A ? lane / 8 % 2 : lane / 16, deep = OF_A ? lane / 16 : lane / 8 % 2;
+  return tile_offset<T, MN_MAJOR>(e + across * 8 + !MN_MAJOR * row,
+                                  deep * VECTOR_LENGTH<T> + MN_MAJOR * row);
 }
 
-// The fragment (e, k) further on. The swizzle makes a step within a row an exclusive or.
-template <typename T, bool MN_MAJOR>
-DEVICE void load_fragment(uint32_t *out, uint32_t address, uint32_t e, uint32_t k) {
-  const uint32_t offset = tile_offset<T, MN_MAJOR>(e, k);
-  load_matrices<MN_MAJOR>(out, (address ^ offset % 128) + offset / 128 * 128);
-}
-
-template <typename T, bool A_MN_MAJOR, bool B_MN_MAJOR>
-DEVICE void multiply_halves(Sums<T> &sums, Corner at) {
-  uint32_t b[4][4];
+template <typename T, bool MN_MAJOR, bool OF_A, int COUNT>
+DEVICE void load_fragments(uint32_t (&out)[COUNT][4], const Matrix &a, uint32_t first, int slice) {
+  constexpr int HALF = VECTOR_LENGTH<T>;
 #pragma unroll
-  for (int j = 0; j < 4; j++) {
-    load_fragment<T, B_MN_MAJOR>(b[j], fragment_address<T, B_MN_MAJOR, false>(at.b, at.n), 16 * j,
-                                 at.k);
-  }
+  for (int n = 0; n < COUNT; n++) {
+    if constexpr (is_f32<T> && MN_MAJOR) {
 #pragma unroll
-  for (int i = 0; i < 4; i++) {
-    uint32_t a[4];
-    load_fragment<T, A_MN_MAJOR>(a, fragment_address<T, A_MN_MAJOR, true>(at.a, at.m), 16 * i,
-                                 at.k);
-#pragma unroll
-    for (int j = 0; j < 8; j++) mma<T>(sums[i][j], a, b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
-  }
-}
-
-template <bool MN_MAJOR>
-DEVICE float tile_float(const char *tile, uint32_t e, uint32_t k) {
-  return *(const float *)(tile + tile_offset<float, MN_MAJOR>(e, k));
-}
-
-template <bool A_MN_MAJOR, bool B_MN_MAJOR>
-DEVICE void multiply_tf32(Sums<float> &sums, Corner at) {
-  const uint32_t g = threadIdx.x % 32 / 4;
-#pragma unroll 1
-  for (uint32_t k = at.k + threadIdx.x % 4; k < at.k + 16; k += 8) {
-    uint32_t b[8];
-#pragma unroll
-    for (int j = 0; j < 8; j++) {
-      b[j] = to_tf32(tile_float<B_MN_MAJOR>(at.b, at.n + j / 2 * 8 + g, k + j % 2 * 4));
-    }
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      uint32_t a[4];
-#pragma unroll
-      for (int r = 0; r < 4; r++) {
-        a[r] = to_tf32(tile_float<A_MN_MAJOR>(at.a, at.m + 16 * i + r % 2 * 8 + g, k + r / 2 * 4));
+      for (int i = 0; i < 4; i++) {
+        const int across = OF_A ? i % 2 : i / 2, deep = OF_A ? i / 2 : i % 2;
+        out[n][i] = load_shared_word(
+            advanced<T, true>(first, CELL * n + 8 * across, (2 * slice + deep) * HALF));
       }
-#pragma unroll
-      for (int j = 0; j < 4; j++) mma_tf32(sums[i][j], a, b[2 * j], b[2 * j + 1]);
+    } else if constexpr (OF_A && !is_f32<T>) {
+      load_matrices<MN_MAJOR>(out[n], advanced<T, MN_MAJOR>(a, first, CELL * n, CELL * slice));
+    } else {
+      load_matrices<MN_MAJOR>(out[n], advanced<T, MN_MAJOR>(first, CELL * n, 2 * slice * HALF));
     }
   }
 }
 
-// Sums 16 terms apart from the total, which keeps long sums as accurate as cuBLAS's.
-template <bool A_MN_MAJOR, bool B_MN_MAJOR>
-DEVICE void multiply_floats(Sums<float> &sums, Corner at) {
-  const uint32_t g = threadIdx.x % 32 / 4, c = threadIdx.x % 4 * 2;
-  float part[8][8] = {};
-#pragma unroll 4
-  for (uint32_t k = 0; k < 16; k++) {
-    float a[8], b[8];
+// Where the lane's reads of a stage start.
+struct Offsets {
+  uint32_t a, b;
+};
+
+template <typename S>
+DEVICE Offsets first_offsets(const Matrix &a) {
+  using T = typename S::T;
+  const uint32_t m = warp_row<S>(), n = warp_column<S>(), lane = lane_index();
+  if (S::FMA) {
+    return {settled(tile_offset<T, S::A_MN_MAJOR>(m + lane / 4, 0)),
+            settled(A_BYTES + tile_offset<T, S::B_MN_MAJOR>(n + lane % 4 * 2, 0))};
+  }
+  return {settled(regrouped<T>(a, fragment_offset<T, S::A_MN_MAJOR, true>(m))),
+          settled(A_BYTES + fragment_offset<T, S::B_MN_MAJOR, false>(n))};
+}
+
+template <typename S>
+DEVICE void load_slice(Fragments<S> &f, const Matrix &a, uint32_t stage, Offsets at, int slice) {
+  load_fragments<typename S::T, S::A_MN_MAJOR, true>(f.a, a, stage + at.a, slice);
+  load_fragments<typename S::T, S::B_MN_MAJOR, false>(f.b, a, stage + at.b, slice);
+}
+
+template <int COUNT>
+DEVICE void round_to_tf32(uint32_t (&words)[COUNT][4]) {
 #pragma unroll
-    for (int i = 0; i < 8; i++) {
-      a[i] = tile_float<A_MN_MAJOR>(at.a, at.m + 8 * i + g, at.k + k);
-      b[i] = tile_float<B_MN_MAJOR>(at.b, at.n + i / 2 * 8 + c + i % 2, at.k + k);
+  for (int i = 0; i < 4 * COUNT; i++)
+    words[i / 4][i % 4] = to_tf32(__uint_as_float(words[i / 4][i % 4]));
+}
+
+template <typename S>
+DEVICE void multiply_slice(typename S::Sums &sums, Fragments<S> &f) {
+  using T = typename S::T;
+  if constexpr (is_f32<T>) round_to_tf32(f.a), round_to_tf32(f.b);
+#pragma unroll
+  for (int i = 0; i < S::ROWS / CELL; i++) {
+#pragma unroll
+    for (int n = 0; n < S::COLUMNS / 8; n++) {
+      const int j = i % 2 ? S::COLUMNS / 8 - 1 - n : n;  // to and fro, which reuses an operand
+      const uint32_t *b = f.b[j / 2] + j % 2 * 2;
+      if constexpr (is_f32<T>) {
+        mma_tf32(sums[i][j / 2] + j % 2 * 4, f.a[i], b[0], b[1]);
+      } else {
+        mma<T>(sums[i][j / 2] + j % 2 * 4, f.a[i], b[0], b[1]);
+      }
     }
+  }
+}
+
+// Four floats from `k` on, for the element `e` past the one at `first`.
+template <bool MN_MAJOR>
+DEVICE void load_four(float *out, uint32_t first, int e, int k) {
+  if constexpr (MN_MAJOR) {
 #pragma unroll
-    for (int i = 0; i < 64; i++) part[i / 8][i % 8] += a[i / 8] * b[i % 8];
+    for (int i = 0; i < 4; i++)
+      out[i] = *(const float *)(dynamic_shared() + advanced<float, true>(first, e, k + i));
+  } else {
+    load_vectors<4>((const float *)(dynamic_shared() + advanced<float, false>(first, e, k)), out);
+  }
+}
+
+// Adds the products of the cells at `k` by FMA. `stage` counts from the start of shared memory. The
+// 16 terms are summed apart from the total, which keeps long sums as accurate as cuBLAS's.
+template <typename S>
+DEVICE void multiply_floats(typename S::Sums &sums, uint32_t stage, Offsets at, uint32_t k) {
+  constexpr int M = S::ROWS / 8, N = S::COLUMNS / 4;
+  float part[M][N] = {};
+#pragma unroll(M *N > 16 ? 1 : 2)
+  for (uint32_t half = 0; half < CELL; half += 8) {
+    const uint32_t first_a = advanced<float, S::A_MN_MAJOR>(stage + at.a, 0, k + half);
+    const uint32_t first_b = advanced<float, S::B_MN_MAJOR>(stage + at.b, 0, k + half);
+#pragma unroll
+    for (int done = 0; done < 8; done += 4) {
+      float a[M][4], b[N][4];
+#pragma unroll
+      for (int i = 0; i < M; i++) load_four<S::A_MN_MAJOR>(a[i], first_a, 8 * i, done);
+#pragma unroll
+      for (int j = 0; j < N; j++) load_four<S::B_MN_MAJOR>(b[j], first_b, j / 2 * 8 + j % 2, done);
+#pragma unroll
+      for (int t = 0; t < 4; t++) {
+#pragma unroll
+        for (int i = 0; i < M * N; i++) part[i / N][i % N] += a[i / N][t] * b[i % N][t];
+      }
+    }
   }
 #pragma unroll
-  for (int i = 0; i < 8; i++) {
+  for (int i = 0; i < M; i++) {
 #pragma unroll
-    for (int j = 0; j < 8; j++) sums[i / 2][j / 2][i % 2 * 2 + j % 2] += part[i][j];
+    for (int j = 0; j < N; j++) sums[i / 2][j / 4][j / 2 % 2 * 4 + i % 2 * 2 + j % 2] += part[i][j];
   }
 }
 

@@ -15,6 +15,8 @@ static struct {
 
     [SCATTERED_SDD] = {.name = "scattered-sdd"},
     [SMALL_TILES] = {.name = "small-tiles"},
+    [WGMMA_TF32] = {.name = "wgmma-tf32"},
+    [SHORT_ROWS] = {.name = "short-rows"},
     [FUSED_LOGITS] = {.name = "fused-logits"},
 };
 

@@ -7,7 +7,8 @@ constexpr int THREADS = 256, OCTET = 8;
 
 struct CopyParams {
   Tensor to, from;  // four dimensions
-  int64_t octets_per_row, octets;
+  int64_t octets_per_row, octets, part_stride;
+  int parts;
   bool to_aligned, from_aligned;
 };
 
@@ -24,6 +25,15 @@ static __global__ void __launch_bounds__(THREADS)
 
   float values[OCTET];
   load_eight(&p.from, from, p.from.stride[3], count, p.from_aligned, values);
+  const float *parts = (const float *)p.from.data + from;
+#pragma unroll 8
+  for (int part = 1; part < p.parts; part++) {
+    float more[OCTET];
+    load_vectors<4>(parts + part * p.part_stride, more);
+    load_vectors<4>(parts + part * p.part_stride + (count > 4 ? 4 : 0), more + 4);
+#pragma unroll
+    for (int e = 0; e < OCTET; e++) values[e] += more[e];
+  }
   store_eight(&p.to, to, p.to.stride[3], count, p.to_aligned, values);
 }
 
@@ -38,12 +48,17 @@ static Tensor with_four_dimensions(const Tensor *t) {
   return out;
 }
 
-Status cuda_copy(const Call *call, const Tensor *to, const Tensor *from) {
+Status cuda_sum_parts(const Call *call, const Tensor *to, const Tensor *from, int parts) {
   if (element_count(to) == 0) return OK;
   CopyParams p = {with_four_dimensions(to), with_four_dimensions(from)};
   p.octets_per_row = ceil_div(p.to.shape[3], OCTET);
   p.octets = element_count(to) / p.to.shape[3] * p.octets_per_row;
+  p.part_stride = to->shape[0] * from->stride[0], p.parts = parts;
   p.to_aligned = lines_aligned(&p.to, 3);
   p.from_aligned = lines_aligned(&p.from, 3);
   return launch<copy_kernel>(call, {ceil_div(p.octets, THREADS), THREADS}, p);
+}
+
+Status cuda_copy(const Call *call, const Tensor *to, const Tensor *from) {
+  return cuda_sum_parts(call, to, from, 1);
 }

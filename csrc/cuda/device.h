@@ -24,6 +24,9 @@ Status cuda_copy_to_host(const Call *call, void *to, const void *from, int64_t b
 
 // Copies between floating tensors of one shape, with any strides and dtypes.
 Status cuda_copy(const Call *call, const Tensor *to, const Tensor *from);
+// The same for the sum of `parts` tensors, which follow each other on the first axis of `from`.
+// If there are several, that is an fp32 scratch_tensor.
+Status cuda_sum_parts(const Call *call, const Tensor *to, const Tensor *from, int parts);
 // Copies a 16-bit matrix with aligned rows, a multiple of 16 long, into one whose aligned rows are
 // its columns. Those are written up to a multiple of 8.
 Status cuda_transpose(const Call *call, const Tensor *to, const Tensor *from);

@@ -54,10 +54,10 @@ def check_matmul(pattern, block, mode, flags, a, b):
     compare(op, lambda a, b: reference.matmul(a, b, pattern, block, mode, *flags), a, b)
 
 
-def assert_exact(pattern, block, mode, flags, batch, free, device):
+def assert_exact(pattern, block, mode, flags, batch, free, device, dtype=torch.half):
     """With small integers as operands."""
     shapes = operand_shapes(pattern, block, mode, flags, batch, free)
-    a, b = (torch.randint(-1, 2, shape, device=device).half() for shape in shapes)
+    a, b = (torch.randint(-1, 2, shape, device=device).to(dtype) for shape in shapes)
     expected = reference.matmul(a.float(), b.float(), pattern, block, mode, *flags)
     actual = blocksparse.matmul(pattern, block, mode, None, *flags)(a, b)
     torch.testing.assert_close(actual.float(), expected, rtol=0, atol=0)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.blocksparse.helpers import assert_exact, flags_id
+from tests.helpers import multiprocessors
 from thinops._extension import C
 
 pytestmark = pytest.mark.usefixtures("tiled")
@@ -35,12 +36,6 @@ def reached(path, launches):
         return names
 
     return check
-
-
-def multiprocessors(device):
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).multi_processor_count
-    return 4  # the emulator's
 
 
 @pytest.mark.parametrize("plan", PLANS)
@@ -97,3 +92,11 @@ def test_tile_widths(device, reached, width, mode, trans_b, block):
         pattern, block, mode, (False, trans_b, False), 2 * multiprocessors(device), free, device
     )
     reached(mode)
+
+
+@pytest.mark.parametrize("mode", ["dsd", "sdd"])
+def test_one_tile_with_a_long_inner_axis(path, device, launches, mode):
+    pattern = torch.ones(1, 1, 70 if mode == "dsd" else 1, dtype=torch.bool)
+    free = 40 if mode == "dsd" else 8200
+    assert_exact(pattern, 64, mode, (False, False, False), 1, free, device)
+    assert path == "cpu" or "matmul_sm80" in launches()

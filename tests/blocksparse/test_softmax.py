@@ -6,6 +6,14 @@ from hypothesis import strategies as st
 from tests.accuracy import STRIDINGS, restride
 from tests.blocksparse.helpers import BLOCKS, check_softmax, random_pattern
 from thinops import blocksparse
+from thinops._extension import C
+
+
+@pytest.fixture(autouse=True, params=[False, True], ids=["general", "short-rows"])
+def short_rows(request):
+    C.force_specialist("short-rows", request.param)
+    yield request.param
+    C.force_specialist("short-rows", None)
 
 
 def logits(pattern, block, device, dtype, batch=1):
@@ -48,6 +56,16 @@ def test_one_long_row_among_short_ones(device, dtype, is_causal):
     pattern = torch.eye(70, dtype=torch.bool)[None]
     pattern[0, 50] = True
     check_softmax(pattern, 16, logits(pattern, 16, device, dtype), is_causal=is_causal)
+
+
+@pytest.mark.parametrize(("block", "rows"), [(16, 40), (32, 20), (128, 7)])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_rows_of_every_length(path, device, dtype, launches, short_rows, block, rows, is_causal):
+    """From one block to three rounds of a warp."""
+    pattern = torch.ones(1, rows, 2176 // block, dtype=torch.bool).tril()
+    pattern[0, 1] = True
+    check_softmax(pattern, block, logits(pattern, block, device, dtype, 2), is_causal=is_causal)
+    assert ("softmax_short_rows" in launches()) == (short_rows and path != "cpu")
 
 
 @pytest.mark.parametrize("scale", [0, -1.5, 30.0])

@@ -80,6 +80,7 @@ struct Product {
   float *d;
   const uint32_t *a_registers;
   uint64_t a, b;
+  bool tf32;
 };
 void wgmma(const Product &product);  // one with n = 0 ends a group
 void finish_products(int pending_groups);

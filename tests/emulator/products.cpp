@@ -101,10 +101,13 @@ static void mma_tf32_for_warp(const Offer *offers) {
   }
 }
 
-void mma_tf32(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
+static Fragments tf32_fragments(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
   constexpr uint32_t READ = ~0x1fffU;  // the bits that tensor cores read
-  const Fragments mine = {
-      d, {a[0] & READ, a[1] & READ, a[2] & READ, a[3] & READ}, {b0 & READ, b1 & READ}};
+  return {d, {a[0] & READ, a[1] & READ, a[2] & READ, a[3] & READ}, {b0 & READ, b1 & READ}};
+}
+
+void mma_tf32(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
+  const Fragments mine = tf32_fragments(d, a, b0, b1);
   for_warp(mma_tf32_for_warp, &mine, sizeof mine);
 }
 
@@ -181,6 +184,20 @@ struct Due {
   int count;
 };
 
+static void wgmma_tf32_for_warp(const Offer *offers, int number, int column) {
+  const char *vectors[16];
+  find_vectors(offered<Due>(offers, 0).products[number].b, false, column, vectors);
+  alignas(Fragments) Offer fragments[32];
+  for (int lane = 0; lane < 32; lane++) {
+    const Product &own = offered<Due>(offers, lane).products[number];
+    const auto b = [&](int half) {
+      return ((const uint32_t *)vectors[lane / 4 * 2 + half])[lane % 4];
+    };
+    *(Fragments *)fragments[lane] = tf32_fragments(own.d + column / 2, own.a_registers, b(0), b(1));
+  }
+  mma_tf32_for_warp(fragments);
+}
+
 static void wgmma_for_warp(const Offer *offers) {
   const Due &first = offered<Due>(offers, 0);
   for (int lane = 0; lane < 32; lane++) {
@@ -201,6 +218,10 @@ static void wgmma_for_warp(const Offer *offers) {
     if (!p.a_registers) read_left(p, by_column);
     const Left a(p.half, by_column);
     for (int column = 0; column < p.n; column += 8) {
+      if (p.tf32) {
+        wgmma_tf32_for_warp(offers, number, column);
+        continue;
+      }
       const char *vectors[16];
       __m256 b[16];
       find_vectors(p.b, p.trans_b, column, vectors);

@@ -115,3 +115,12 @@ DEVICE void wgmma_registers(float *d, const uint32_t *a, uint64_t b, bool accumu
   static_assert(WGMMA_SHAPES(WGMMA_MATCHES) false, "no such shape");
   WGMMA_SHAPES(WGMMA_REGISTERS)
 }
+
+// The same for N = 256 and a depth of 8 in TF32, with `a` as in tf32.cuh. The rows of B run along
+// N.
+DEVICE void wgmma_tf32(float *d, const uint32_t *a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n256k8.f32.tf32.tf32 {" WGMMA_NAMES_N256
+               "}, {%128, %129, %130, %131}, %132, 1, 1, 1;"
+               : WGMMA_D_N256
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}

@@ -13,7 +13,7 @@ from thinops._extension import C
 from thinops.blocksparse._layout import Layout, LayoutOperation, PatternLike
 from thinops.blocksparse._plans import Pattern, Plan, lookup, lookup_for_tracing
 
-_Plan = namedtuple("_Plan", "rows columns longest")  # in the order in which plan_rows gives them
+_Plan = namedtuple("_Plan", "rows columns warps longest")  # in the order of plan_rows
 
 
 class softmax(LayoutOperation):

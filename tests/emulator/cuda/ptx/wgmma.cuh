@@ -27,3 +27,7 @@ template <typename T, int N, bool TRANS_B = false>
 DEVICE void wgmma_registers(float *d, const uint32_t *a, uint64_t b, bool accumulate = true) {
   emulator::wgmma({is_f16<T>, false, TRANS_B, accumulate, N, d, a, 0, b});
 }
+
+DEVICE void wgmma_tf32(float *d, const uint32_t *a, uint64_t b) {
+  emulator::wgmma({false, false, false, true, 256, d, a, 0, b, true});
+}
