@@ -9,6 +9,7 @@
 #   make test-bounds     corrupt calls of the CPU and emulated CUDA kernels, under AddressSanitizer
 #   make test-memcheck   the GPU tests under compute-sanitizer; TOOL=synccheck picks another tool
 #   make test-racecheck  one call of each pipelined kernel under compute-sanitizer's racecheck
+#   make architectures   compiles a kernel of each family for 8.6, 8.9, 10.0 and 12.0
 #   make lint            ruff, mypy, clang-format and clang-tidy
 #   make build           the extension module, in place
 
@@ -24,7 +25,7 @@ KERNEL_TESTS = -k 'sm80 or sm90' -m 'not gpu and not large and not slow'
 HOST_TESTS = -k 'not (sm80 or sm90 or compile or opcheck or tracing)' -m 'not gpu and not large and not slow'
 
 .PHONY: setup build bench test test-portable test-emulated test-asan test-bounds test-memcheck \
-    test-racecheck lint clean
+    test-racecheck architectures lint clean
 
 # Idle OpenMP threads would otherwise spin on the cores of the other pytest workers.
 test test-portable test-emulated test-asan test-bounds: export OMP_WAIT_POLICY ?= passive
@@ -64,6 +65,9 @@ test-memcheck: build
 test-racecheck: build
 	compute-sanitizer --tool racecheck --error-exitcode 1 \
 	    $(PYTHON) -m pytest --require-gpu tests/test_pipelines.py $(ARGS)
+
+architectures: $(SETUP)
+	$(PYTHON) -m tools.architectures
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff format --check
