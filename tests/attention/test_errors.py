@@ -248,7 +248,7 @@ def test_the_binding_checks_what_python_passes(changes, message):
         **dict.fromkeys(["q", "k", "v"], x),
         **{"block": 0, "left": -1, "right": -1, "scale": 1, "softcap": 0, "dropout_p": 0},
         **{"pool": 1, "tokens": 0, "o": x, "lse": torch.zeros(1, 8, 2), "dout": x},
-        **{"deterministic": False, "accumulate": False},
+        **{"deterministic": False, "accumulate": False, "pattern_keys": 0},
     }
     with pytest.raises((TypeError, ValueError), match=message):
         C.attention_bwd(**call | changes)

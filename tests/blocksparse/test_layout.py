@@ -123,8 +123,9 @@ def planned_squares(pattern, block, transposed):
     (panels, steps, *_), _ = C.plan_product(pattern, block, transposed)
     side = min(block, 64) // 16
     found = []
-    for index, (first, count, *rows) in enumerate(panels.tolist()):
+    for index, (first, count, full, *rows) in enumerate(panels.tolist()):
         head = index // (len(panels) // len(pattern))
+        assert full == [*(steps[first : first + count, 4] == 255), False].index(False)
         for step in steps[first : first + count].tolist():
             places = [(head, row, column) for row in rows[::side] for column in step[:4:side]]
             found += [(*at, x) for at, x in zip(places, step[5:], strict=True) if x >= 0]
