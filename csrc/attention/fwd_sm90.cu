@@ -79,8 +79,6 @@ DEVICE void forward_tile(const HopperParams &params, Shared<S> &shared, const Wo
   constexpr bool EARLY_SINKS =
       S::ROWS == 64 && S::BLOCKS == 2;  // short tiles, with spare registers
   uint32_t sinks[2] = {};
-  if (EARLY_SINKS && given(&p.a.sinks))
-    sinks[0] = load_sink(p, tile, c->warp, 0), sinks[1] = load_sink(p, tile, c->warp, 1);
   await(shared.resident_pipeline, c->tiles);
 
   const unsigned first_step = c->steps;
@@ -101,6 +99,8 @@ DEVICE void forward_tile(const HopperParams &params, Shared<S> &shared, const Wo
     const Step step = read_step(shared.steps[c->steps % S::STAGES]);
     if (RARELY(first)) {
       wgmma_commit();
+      if (EARLY_SINKS && given(&p.a.sinks))
+        sinks[0] = load_sink(p, tile, c->warp, 0), sinks[1] = load_sink(p, tile, c->warp, 1);
     } else {
       await_values(shared, c->steps - 1);
       wgmma_fence();

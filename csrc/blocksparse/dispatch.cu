@@ -113,6 +113,7 @@ static Kernel choose_kernel(const Product *p, const Call *call) {
   const bool hopper = has_feature(call, FEATURE_TMA | FEATURE_WGMMA) && within_tma_limits(&p->a) &&
                       within_tma_limits(&p->b) && within_tma_limits(&p->c);
   if (p->c.dtype == F32) {
+    if (p->sampled && !p->allow_tf32 && is_small(p, 12288)) return SMALL;
     return hopper && p->allow_tf32 && use_specialist(WGMMA_TF32, wgmma_tf32_pays(p, call))
                ? TF32_ON_HOPPER
                : PORTABLE;

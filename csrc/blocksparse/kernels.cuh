@@ -11,7 +11,7 @@ namespace blocksparse {
 // one of their last two dimensions. On Hopper that goes for a dense result too.
 // The portable product also needs zeros after a line that ends within a vector.
 Status product_sm80(const Product *p, const Call *call);
-// For 16-bit types, with `numbers` and an inner axis of 1 to SMALL_DEPTH.
+// With `numbers` and an inner axis of 1 to SMALL_DEPTH. In fp32 there is only the first, for sdd.
 enum { SMALL_DEPTH = 32 * CELL };
 Status product_small_sm80(const Product *p, const Call *call);
 Status product_small_sm90(const Product *p, const Call *call);

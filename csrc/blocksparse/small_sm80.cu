@@ -1,4 +1,5 @@
-// Products so small that their time is the latency of dependent loads, in fp16 and bf16.
+// Products so small that their time is the latency of dependent loads: in fp16 and bf16, and sdd in
+// fp32.
 //
 // A block of threads makes one cell of the result, and its warps share out the inner axis. There is
 // no plan to follow: a table gives the number of every block, so dense operands are requested at
@@ -102,10 +103,57 @@ static __global__ void __launch_bounds__(THREADS)
       from_float<T>(total).bits;
 }
 
+struct FloatParams {
+  SmallParams small;
+  Tensor a, b;  // [Z, H, E, K]
+};
+
+// A thread makes one element, by FMA.
+static __global__ void __launch_bounds__(THREADS)
+    small_sdd_f32(const __grid_constant__ FloatParams params) {
+  const SmallParams &p = params.small;
+  const uint32_t cell_row = blockIdx.x / p.column_cells, plane = cell_row / p.row_cells;
+  const int z = plane / p.heads, head = plane % p.heads;
+  const int corner[2] = {(int)(cell_row % p.row_cells * CELL),
+                         (int)(blockIdx.x % p.column_cells * CELL)};
+  const int cell = find_cell(p, head, corner[0], corner[1]);
+  const int outer = threadIdx.x / CELL, inner = threadIdx.x % CELL;
+  auto *cells = (float(*)[2][CELL][CELL + 1]) dynamic_shared();  // [K / 16][operand][k][e]
+#pragma unroll
+  for (int operand = 0; operand < 2; operand++) {
+    const Tensor &t = operand ? params.b : params.a;
+    const int e = t.stride[3] == 1 ? outer : inner, k = t.stride[3] == 1 ? inner : outer;
+    const float *from = (const float *)t.data + offset_of(&t, z, head, corner[operand] + e);
+#pragma unroll 1
+    for (int i = 0; i * CELL < p.depth; i++) {
+      copy_async_word(shared_address(&cells[i][operand][k][e]), from + (i * CELL + k) * t.stride[3],
+                      i * CELL + k < p.depth);
+    }
+  }
+  copy_async_commit();
+  copy_async_wait<0>();
+  __syncthreads();
+  if (cell < 0) return;
+  float total = 0;
+#pragma unroll 1
+  for (int i = 0; i * CELL < p.depth; i++) {
+    float part = 0;
+#pragma unroll
+    for (int k = 0; k < CELL; k++) part += cells[i][0][k][outer] * cells[i][1][k][inner];
+    total += part;
+  }
+  ((float *)p.c)[z * p.c_strides[0] + cell + outer * p.c_strides[2] + inner] = total;
+}
+
 Status product_small_sm80(const Product *product, const Call *call) {
   const SmallParams p = small_params(product);
-  const Grid grid = {product->c.shape[0] * p.heads * p.row_cells * p.column_cells, THREADS,
-                     (int)max64(ceil_div(p.depth, CELL), WARPS) * 2 * CELL_BYTES};
+  const int64_t cells = product->c.shape[0] * p.heads * p.row_cells * p.column_cells;
+  if (product->c.dtype == F32) {
+    const int bytes = (int)ceil_div(p.depth, CELL) * 2 * CELL * (CELL + 1) * sizeof(float);
+    return launch<small_sdd_f32>(call, {cells, THREADS, bytes},
+                                 FloatParams{p, product->a, transposed(product->b, 2, 3)});
+  }
+  const Grid grid = {cells, THREADS, (int)max64(ceil_div(p.depth, CELL), WARPS) * 2 * CELL_BYTES};
   return WITH_HALF_TYPE(product->c.dtype, launch<small_product<T>>(call, grid, p));
 }
 

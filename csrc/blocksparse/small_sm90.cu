@@ -23,6 +23,7 @@ struct SmallTileParams {
   Divisor tile_columns, tile_rows, heads;
   int stages;
   bool copied;  // a comes by copy_async
+  bool pairs;   // the result is made of aligned pairs
 };
 
 struct TileCorner {
@@ -42,19 +43,16 @@ DEVICE int cell_or_none(const SmallParams &p, int head, int row, int column) {
   return inside ? find_cell(p, head, row, column) : -1;
 }
 
-// TMA is slow to fetch small blocks, so the warp copies those that its lanes have found.
+// TMA is slow to fetch blocks of 16, so the warp copies those that its lanes have found.
 DEVICE void copy_blocks(const SmallParams &p, int z, bool fetches, int cells, uint32_t places) {
-  const int lane = lane_index(), wide = p.block_shift > 4;
+  const int lane = lane_index();
   const uint16_t *first = p.a.data + z * p.a.batch_stride + 8 * lane;
-  const uint32_t own = wide ? swizzled<64>(lane / 4, lane % 4) : swizzled<32>(lane / 2, lane % 2);
-  const uint32_t owners = __ballot_sync(ALL_LANES, fetches);
+  const int count = __popc(__ballot_sync(ALL_LANES, fetches));
 #pragma unroll 4
-  for (int i = 0; i < 32; i++) {
-    const int owner = wide ? i / 16 * 16 + i / 8 % 2 * 4 + i / 4 % 2 : i, part = wide ? i % 4 : 0;
+  for (int owner = 0; owner < count; owner++) {
     const int cell = __shfl_sync(ALL_LANES, cells, owner);
     const uint32_t place = __shfl_sync(ALL_LANES, places, owner);
-    if (owners >> owner & 1)
-      copy_async(place + 512 * part + own, first + max(cell, 0) + 256 * part, cell < 0 ? 0 : 16);
+    copy_async_vector(place + swizzled<32>(lane / 2, lane % 2), first + max(cell, 0), cell >= 0);
   }
   copy_async_commit();
 }
@@ -149,8 +147,11 @@ static __global__ void __launch_bounds__(THREADS)
   hold_registers(sums);
 
 #pragma unroll
-  for (int i = 0; i < COLUMNS / 2; i++) {
-    if (targets[i]) *targets[i] = from_float<T>(sums[i]).bits;
+  for (int i = 0; i < COLUMNS / 2; i += 2) {
+    const uint32_t pair = pack_pair<T>(sums[i], sums[i + 1]);
+    if (p.pairs && targets[i]) *(uint32_t *)targets[i] = pair;
+    if (!p.pairs && targets[i]) *targets[i] = (uint16_t)pair;
+    if (!p.pairs && targets[i + 1]) *targets[i + 1] = (uint16_t)(pair >> 16);
   }
 }
 
@@ -167,7 +168,10 @@ Status product_small_sm90(const Product *product, const Call *call) {
   TRY((s.sampled ? map_matrix : map_packed)(&p.a, &product->a, side, side));
   TRY(map_matrix(&p.b, &product->b, DEPTH, COLUMNS));
   const Grid grid = {covering_tiles(product, ROWS, COLUMNS), THREADS, p.stages * (STAGE_BYTES + 8)};
-  p.copied = side < ROWS;
+  p.copied = side == CELL;
+  p.pairs =
+      s.c_strides[3] == 1 &&
+      ((uintptr_t)s.c / 2 | s.c_strides[0] | s.c_strides[1] | s.c_strides[2] | s.b.extent) % 2 == 0;
   return WITH_HALF_TYPE(product->c.dtype,
                         WITH_MAJORS(s.a.mn_major, s.b.mn_major,
                                     launch<small_tile<T, A_MN_MAJOR, B_MN_MAJOR>>(call, grid, p)));

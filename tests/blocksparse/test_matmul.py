@@ -8,6 +8,7 @@ from tests.blocksparse.helpers import (
     BLOCKS,
     MODES,
     TRANSPOSES,
+    assert_exact,
     check_matmul,
     flags_id,
     operands,
@@ -22,7 +23,7 @@ PLAIN = (False, False, False)
 pytestmark = pytest.mark.parametrize(
     ("path", "small"),
     [("cpu", True), ("sm80", False), ("sm90", False), ("sm80", True)],
-    ids=["cpu", "sm80", "sm90", "small"],
+    ids=["cpu", "sm80", "sm90", "sm80-small"],
     indirect=True,
 )
 
@@ -31,6 +32,7 @@ pytestmark = pytest.mark.parametrize(
 def small(request, path):
     if not request.param:
         request.getfixturevalue("tiled")
+    return request.param
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -227,3 +229,10 @@ def test_offsets_past_2_to_the_31(path, mode):
     result = op(a.repeat(2050, 1, 1, 1), b.repeat(2050, 1, 1, 1))
     assert torch.equal(result[-1:], op(a, b))
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("flags", TRANSPOSES, ids=flags_id)
+@pytest.mark.parametrize(("block", "inner"), [(16, 1), (16, 512), (32, 45), (64, 128)])
+def test_a_small_sdd_in_fp32(path, device, launches, small, flags, block, inner):
+    assert_exact(random_pattern(2, 3, 4), block, "sdd", flags, 2, inner, device, torch.float)
+    assert path == "cpu" or ("small_sdd_f32" in launches()) == small

@@ -139,5 +139,8 @@ def test_random_layouts_options_and_strides(device, data):
 def test_offsets_past_2_to_the_31():
     pattern = torch.ones(1, 8, 8, dtype=torch.bool)
     op, a = blocksparse.softmax(pattern, 128), logits(pattern, 128, "cuda", torch.half)
-    assert torch.equal(op(a.repeat(2050, 1, 1, 1))[-1:], op(a))
+    y = op(a.repeat(2050, 1, 1, 1))
+    assert torch.equal(y[-1], y[0])
+    torch.testing.assert_close(y[:1], op(a))  # a small batch sums in another order
+    del y
     torch.cuda.empty_cache()
