@@ -29,6 +29,7 @@ Set a peer up inside its call (under functools.cache), so that a failure there i
 """
 
 import contextlib
+import gc
 import importlib
 import re
 import statistics
@@ -242,6 +243,8 @@ class Bench:
                 call()
                 as_graph = replay or isinstance(call, ForwardBackward)
                 trials[name] = self._timer.prepare(call, replay=as_graph)
+            if name in row.failures:
+                gc.collect()  # its traceback holds its tensors, which the others may need
         for _, (name, trial) in product(range(TURNS), trials.items()):
             with _recording_failure(row, name):
                 trial.times += self._timer.times(trial.call, trial.runs_per_turn(self._budget_ms))
