@@ -140,6 +140,30 @@ def test_divergence_with_caps(beta, counted):
     torch.testing.assert_close(evaluate(), expected, rtol=1e-4, atol=2e-5)
 
 
+@pytest.mark.parametrize("divergence", [False, True])
+def test_padded_heads(calls, divergence):
+    pytest.importorskip("trl", minversion="1.21")
+    student, teacher = pair((2, 5), 40, 16, torch.float32, "cpu")
+    target, mask = torch.randint(33, (10,)), torch.ones(2, 5)
+
+    def evaluate():
+        x, weight, bias = leaves = trainable(*student)
+        if divergence:
+            inputs = (x, teacher[0], weight, teacher[1], mask, 0.5, None, bias, teacher[2])
+            results = distillation._chunked_divergence_loss(*inputs, vocab_size=33)
+        else:
+            options = (0.7, 16, None, 1.0, ("entropy", "mean_logits"), None, None, 33)
+            results = utils._ChunkedLogProbFunction.apply(
+                x.flatten(0, 1), weight, bias, target, *options
+            )
+        return results, torch.autograd.grad(results[0].sum(), leaves)
+
+    expected = evaluate()
+    thinops.compat.patch_trl()
+    torch.testing.assert_close(evaluate(), expected, rtol=1e-4, atol=2e-5)
+    assert calls
+
+
 def test_patching_twice_changes_nothing():
     thinops.compat.patch_trl()
     patched = utils._ChunkedLogProbFunction, distillation._chunked_divergence_loss

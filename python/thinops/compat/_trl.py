@@ -28,12 +28,16 @@ def _is_served(x: Tensor, weight: Tensor) -> bool:
     return served and not hasattr(weight, "ds_id")
 
 
-def _layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Layer:
-    """TRL computes in x's dtype. Its DTensors are FSDP2's, whose ranks have different rows."""
+def _layer(x: Tensor, weight: Tensor, bias: Tensor | None, classes: int | None) -> Layer:
+    """TRL computes in x's dtype. Its DTensors are FSDP2's, whose ranks have different rows.
+
+    Only the first `classes` of a padded head count.
+    """
     dtype = autocast_dtype(x) or x.dtype
 
     def whole(t: Any) -> Any:
-        return (t.full_tensor() if is_dtensor(t) else t).to(dtype)
+        t = t.full_tensor() if is_dtensor(t) else t
+        return (t if classes is None else t[:classes]).to(dtype)
 
     return Layer(x.to(dtype), whole(weight), None if bias is None else whole(bias))
 
@@ -67,10 +71,11 @@ def _log_probs(
     outputs: Sequence[str] = _OUTPUTS,
     support_ids: Tensor | None = None,
     score_ids: Tensor | None = None,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor | None, ...] | None:
     if support_ids is not None or not _is_served(hidden, weight):
         return None
-    x, weight, bias = layer = _layer(hidden, weight, bias)
+    x, weight, bias = layer = _layer(hidden, weight, bias, vocab_size)
     transform = _transform(logit_scale, final_logit_softcapping, temperature)
     ids = targets[:, None] if score_ids is None else torch.cat([targets[:, None], score_ids], 1)
     result = linear_log_probs(x, ids, weight, bias, ignore_index=-1, **transform)
@@ -102,6 +107,7 @@ def _divergence(
     student_final_logit_softcapping: float | None = None,
     teacher_final_logit_softcapping: float | None = None,
     temperature: float = 1.0,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     x, x_teacher = student_hidden_states, teacher_hidden_states
     if not (
@@ -109,8 +115,8 @@ def _divergence(
     ):
         return None
     counted = completion_mask != 0
-    student = _layer(x[counted], student_lm_head_weight, student_lm_head_bias)
-    teacher = _layer(x_teacher[counted], teacher_lm_head_weight, teacher_lm_head_bias)
+    student = _layer(x[counted], student_lm_head_weight, student_lm_head_bias, vocab_size)
+    teacher = _layer(x_teacher[counted], teacher_lm_head_weight, teacher_lm_head_bias, vocab_size)
     transforms = (
         student_logit_scale / temperature,
         (student_final_logit_softcapping or 0) / temperature,
@@ -136,7 +142,8 @@ def _or_else(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[.
 
 def _takes_the_same(ours: Callable[..., Any], theirs: Any, skip: int = 0) -> bool:
     names = list(inspect.signature(theirs).parameters)[skip:] if callable(theirs) else None
-    return names == list(inspect.signature(ours).parameters)
+    own = list(inspect.signature(ours).parameters)
+    return names in (own, own[:-1])  # TRL 1.20 lacks vocab_size
 
 
 def _module(name: str) -> Any:
@@ -170,7 +177,9 @@ def patch_trl() -> None:
         and _takes_the_same(_divergence, divergence)
     ):
         version = importlib.import_module("trl").__version__
-        message = f"thinops knows how TRL 1.20 reaches its output layer, and {version} differs"
+        message = (
+            f"thinops knows how TRL 1.20 and 1.21 reach their output layer, but {version} differs"
+        )
         warnings.warn(f"{message}, so it is left alone", stacklevel=2)
         return
     members = {"apply": staticmethod(_or_else(_log_probs, function.apply)), "__module__": __name__}
