@@ -114,7 +114,7 @@ class Op:
 
         def first_derivative(ctx: Any, *grads: Tensor | None) -> Gradients:
             results: Gradients = ()
-            if grads[0] is not None or any(grad is not None for grad in grads):
+            if any(grad is not None for grad in grads):
                 results = _once(backward, ctx, grads)
             return results + (None,) * (len(ctx.needs_input_grad) - len(results))
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import thinops
-from tests.accuracy import compare, restride
+from tests.accuracy import assert_accurate, compare, restride
 from tests.attention.helpers import (
     HEAD_SIZES,
     assert_close,
@@ -76,6 +76,22 @@ def test_sinks_far_from_the_scores(device, size):
     torch.testing.assert_close(lse[0, :10], sinks.expand(10, -1))
     (gradient,) = torch.autograd.grad(lse, sinks, torch.ones_like(lse))
     torch.testing.assert_close(gradient.cpu(), torch.tensor([0.0, 10, 40, 40]))
+
+
+@pytest.mark.parametrize("size", HEAD_SIZES)
+@pytest.mark.parametrize(
+    ("tq", "tk", "window"), [(40, 30, None), (300, 300, None), (300, 280, (20, 0))]
+)
+def test_inference(device, dtype, size, tq, tk, window):
+    """Without lse, rows end by another route. Some see no key, and some sinks are far off."""
+    q, k, v = qkv(device, dtype, tq, tk, size=size, heads=8, kv_heads=2)
+    sinks = torch.tensor([-torch.inf, -3e38, 200, 1e30, -2, 0, 3, 6], device=device)
+    options = {"causal": True, "window": window, "sinks": sinks}
+    with torch.no_grad():
+        o = thinops.attention(q, k, v, **options)
+        exact = reference.attention(q.double(), k.double(), v.double(), **options)
+        assert_accurate("o", o, exact, reference.attention(q, k, v, **options))
+    assert not o[:, : tq - tk].any()
 
 
 def test_the_sinks_gradient_alone(device, deterministic):
