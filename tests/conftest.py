@@ -139,7 +139,7 @@ def launches():
         C.log_launches(True)
         return Launches(
             f"{file.removeprefix('csrc/')}: {re.search('kernel = &?([^;]*)', signature)[1]}"
-            for file, signature in logged
+            for file, signature, *_ in logged
         )
 
     C.log_launches(True)

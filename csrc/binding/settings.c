@@ -86,7 +86,7 @@ static PyObject *log_launches(PyObject *module, PyObject *on) {
   Py_RETURN_NONE;
 }
 
-// logged_launches() -> [(file, signature), ...]
+// logged_launches() -> [(file, signature, threads, dynamic shared bytes), ...]
 static PyObject *logged_launches(PyObject *module, PyObject *unused) {
   (void)module, (void)unused;
   const Launch *launches;
@@ -95,7 +95,9 @@ static PyObject *logged_launches(PyObject *module, PyObject *unused) {
   if (status != OK) return raise_status(status);
   PyObject *list = PyList_New(count);
   for (int64_t i = 0; list && i < count; i++) {
-    PyObject *item = Py_BuildValue("ss", launches[i].file, launches[i].signature);
+    const Launch *at = &launches[i];
+    PyObject *item =
+        Py_BuildValue("ssii", at->file, at->signature, at->grid.threads, at->grid.shared_bytes);
     if (!item || PyList_SetItem(list, i, item) != 0) Py_CLEAR(list);
   }
   return list;

@@ -6,10 +6,10 @@ static Launch entries[1 << 16];
 static _Atomic int64_t logged;
 static _Atomic bool logging;
 
-void log_launch(const char *file, const char *signature) {
+void log_launch(const char *file, const char *signature, Grid grid) {
   if (!logging) return;
   const int64_t at = logged++;
-  if (at < COUNT_OF(entries)) entries[at] = (Launch){file, signature};
+  if (at < COUNT_OF(entries)) entries[at] = (Launch){file, signature, grid};
 }
 
 void reset_launch_log(bool on) {

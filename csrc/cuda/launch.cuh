@@ -43,7 +43,7 @@ static Status launch(const Call *call, Grid grid, const Params &params) {
     options[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     options[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
-  LOG_LAUNCH();
+  LOG_LAUNCH(grid);
   void *arguments[] = {(void *)&params};
   return cuda_status(cudaLaunchKernelExC(&config, (const void *)kernel, arguments));
 }
