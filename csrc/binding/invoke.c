@@ -97,7 +97,8 @@ static Status run_on_cuda(Invocation *invocation, const EntryPoint *entry, void 
   if (settings.most_multiprocessors > 0)
     call->multiprocessors = (int)min64(call->multiprocessors, settings.most_multiprocessors);
   if (settings.most_shared_bytes > 0)
-    call->shared_bytes = (int)min64(call->shared_bytes, settings.most_shared_bytes);
+    call->hidden_bytes = (int)max64(call->shared_bytes - settings.most_shared_bytes, 0);
+  call->shared_bytes -= call->hidden_bytes;
   Status status = settings.emulate ? OK : current_stream(invocation->device, &call->stream);
   if (status == OK) status = run(invocation, entry, params);
   cuda_leave(previous);

@@ -102,8 +102,7 @@ static Status launch_product(const Product *product, const Call *call) {
   TRY(plan_tiles(product, N, &p));
   p.part_steps = N < 128 ? steps_per_part(product, call, N, BY == BY_FMA ? 4 : 1) : 0;
   p.stages = MAX_STAGES;  // each block of threads costs another 1 KiB
-  while (p.stages > 2 && BLOCKS * (shared_bytes(N, p.stages) + 1024) > call->shared_bytes + 1024)
-    p.stages--;
+  while (p.stages > 2 && resident_blocks(call, shared_bytes(N, p.stages)) < BLOCKS) p.stages--;
   const int parts = p.part_steps ? (int)ceil_div(longest_sweep(product), p.part_steps) : 1;
   if (p.part_steps) {
     const int64_t shape[4] = {parts * c->shape[0], c->shape[1], c->shape[2], c->shape[3]};

@@ -19,10 +19,11 @@ typedef enum {
 typedef struct Call {
   Path path;
   bool check_values;  // THINOPS_CHECK=1: inspect index tensors on CUDA too
-  int device;         // this and the next five are set on CUDA only
+  int device;         // this and the next six are set on CUDA only
   unsigned features;  // of Feature; none under THINOPS_PATH=sm80
   int multiprocessors;
   int shared_bytes;  // the most shared memory that a block may have
+  int hidden_bytes;  // what the device has beyond that, under a test's or a benchmark's limit
   void *context, *stream;
   Status (*allocate)(const struct Call *call, int64_t bytes, void **data);
 } Call;
@@ -30,6 +31,12 @@ typedef struct Call {
 // Whether the call has all of `features`, as in has_feature(call, FEATURE_TMA | FEATURE_WGMMA).
 static inline bool has_feature(const Call *call, unsigned features) {
   return (call->features & features) == features;
+}
+
+// How many blocks with so much shared memory fit on a multiprocessor. The system takes 1 KB of
+// each.
+static inline int resident_blocks(const Call *call, int shared_bytes) {
+  return (call->shared_bytes + 1024) / (shared_bytes + 1024);
 }
 
 // Uninitialised memory from torch's allocator on the call's device, aligned to 64 bytes at least.

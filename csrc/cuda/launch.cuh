@@ -13,14 +13,18 @@ static Status launch(const Call *call, Grid grid, const Params &params) {
   if (grid.blocks == 0) return OK;
   REQUIRE(grid.blocks <= INT32_MAX, "the problem is too large: it needs %lld blocks of threads",
           (long long)grid.blocks);
+  LOG_LAUNCH(grid);
+  // The blocks take up what is hidden, so that no more of them fit than on the smaller GPU.
+  if (call->hidden_bytes > 0 && grid.shared_bytes > 0) {
+    const int64_t blocks = max64(resident_blocks(call, grid.shared_bytes), 1);
+    grid.shared_bytes += (int)(call->hidden_bytes / blocks / 128 * 128);
+  }
   static void *contexts[MAX_DEVICES];  // the last in which this kernel got all shared memory
   void **unlocked = &contexts[call->device];
   if (grid.shared_bytes > 32 * 1024 &&
       __atomic_load_n(unlocked, __ATOMIC_ACQUIRE) != call->context) {
     cudaFuncAttributes attributes;
-    int most;  // tests may have lowered call->shared_bytes for a while
-    TRY(cuda_status(
-        cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, call->device)));
+    const int most = call->shared_bytes + call->hidden_bytes;
     TRY(cuda_status(cudaFuncGetAttributes(&attributes, (const void *)kernel)));
     TRY(cuda_status(cudaFuncSetAttribute((const void *)kernel,
                                          cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -43,7 +47,6 @@ static Status launch(const Call *call, Grid grid, const Params &params) {
     options[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     options[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
-  LOG_LAUNCH(grid);
   void *arguments[] = {(void *)&params};
   return cuda_status(cudaLaunchKernelExC(&config, (const void *)kernel, arguments));
 }
