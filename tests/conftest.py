@@ -103,6 +103,30 @@ def dtype(request):
 
 
 @pytest.fixture
+def one_multiprocessor():
+    """Work and scratch memory are sized as for so small a device."""
+    from thinops._extension import C
+
+    C.limit_multiprocessors(1)
+    yield
+    C.limit_multiprocessors(0)
+
+
+@pytest.fixture(params=[163, 99])
+def kib(request, path):
+    """The shared memory of an A100, or of an RTX 3090, for a test on the sm80 path."""
+    from thinops._extension import C
+
+    if request.config.getoption("--emulate"):
+        emulator.use_gpu("A100" if request.param == 163 else "RTX 3090")
+    elif torch.cuda.get_device_properties(0).shared_memory_per_block_optin < request.param * 1024:
+        pytest.skip("the GPU has less shared memory")
+    C.limit_shared_memory(request.param * 1024)
+    yield request.param
+    C.limit_shared_memory(0)
+
+
+@pytest.fixture
 def value_checks(path):
     """THINOPS_CHECK=1 for the test's duration."""
     from thinops._extension import C
@@ -125,8 +149,26 @@ def uses(request):
 class Launches(list):
     """Names such as "attention/fwd_sm90.cu: forward<Bf16, 64>". `in` looks for a part of one."""
 
+    def __init__(self, logged):
+        super().__init__(
+            f"{file.removeprefix('csrc/')}: {re.search('kernel = &?([^;]*)', signature)[1]}"
+            for file, signature, *_ in logged
+        )
+        self.blocks = [(threads, shared_bytes) for *_, threads, shared_bytes in logged]
+
     def __contains__(self, part):
         return any(part in name for name in self)
+
+    def under_eight_warps(self, kib):
+        """Those that `kib` of shared memory keep from having eight warps on a multiprocessor.
+
+        The system takes 1 KiB for each block. Registers always allow eight warps.
+        """
+        return [
+            name
+            for name, (threads, shared_bytes) in zip(self, self.blocks, strict=True)
+            if (kib + 1) * 1024 // (shared_bytes + 1024) * threads < 8 * 32
+        ]
 
 
 @pytest.fixture
@@ -137,10 +179,7 @@ def launches():
     def take():
         logged = C.logged_launches()
         C.log_launches(True)
-        return Launches(
-            f"{file.removeprefix('csrc/')}: {re.search('kernel = &?([^;]*)', signature)[1]}"
-            for file, signature, *_ in logged
-        )
+        return Launches(logged)
 
     C.log_launches(True)
     yield take

@@ -20,6 +20,7 @@ ARCHITECTURES = ((86, 89), (100, 120))
 KERNELS = {
     "attention/fwd_sm80.cu": "4bf16.*ForwardShapeILi128E",
     "nsa/select_union_sm80.cu": "4bf16Li128E",
+    "nsa/select_sm80.cu": "4bf16.*MemoryILi128ELi128E(?:Li32E|E)",
     "blocksparse/matmul_sm80.cu": "4bf16",
     "conv/channel_last_bwd_sm80.cu": "4bf16",
     "loss/bwd.cu": "4bf16",

@@ -22,6 +22,9 @@ struct BackwardShape {
   static constexpr int STRIPS = K < 128 ? 1 : K < 256 ? 2 : 4, KEY_FRAGMENTS = ROWS / 64 * STRIPS;
   static constexpr int DQ_STRIPS = COLUMNS > 64 ? 2 : 4, DQ_FRAGMENTS = COLUMNS * DQ_STRIPS / 128;
   static constexpr int DQ_WIDTH = (K + 63) / 64 * 64 / DQ_STRIPS;
+  // A lane's elements of dq, and how many of them cannot wait in registers for the next step.
+  static constexpr int DQ_COUNT = DQ_FRAGMENTS * DQ_WIDTH / 2;
+  static constexpr int AT_ONCE = K == 256 ? 48 : 0;
   using Scores = SharedTile<ROWS, COLUMNS>;
   struct Shared {
     char resident[ROWS * (K + V) * 2], streamed[STAGES][COLUMNS * (K + V) * 2];
@@ -240,13 +243,13 @@ DEVICE void form_query_gradient(const BackwardParams &params, typename S::Shared
   multiply<T, DOWN, S::ROWS>(dq->x, ds, k);
 }
 
-// Adds one of so many shares of it to the sums.
-template <typename S>
+// Adds one of so many shares of a lane's elements [FIRST, END) to the sums.
+template <int FIRST, int END, typename S>
 DEVICE void add_query_gradient(const QueryGradient<S> &dq, int share, int shares) {
   constexpr int COUNT = S::DQ_WIDTH / 2;
 #pragma unroll
-  for (int n = 0; n < S::DQ_FRAGMENTS * COUNT; n++) {
-    if (n * shares / (S::DQ_FRAGMENTS * COUNT) == share)
+  for (int n = FIRST; n < END; n++) {
+    if ((n - FIRST) * shares / max(END - FIRST, 1) == share)
       atomicAdd(dq.sums[n / COUNT] + n % COUNT * 32, dq.x[n / COUNT][n % COUNT]);
   }
 }
@@ -292,6 +295,8 @@ static __global__ void __launch_bounds__(32 * WARPS, 1)
   Step step = take_step<PASS, S::ROWS, S::COLUMNS>(p, tile, &blocks);
   fetch_step<S>(shared, step, 0, warp);
 
+  QueryGradient<S> dq = {};
+  bool pending = false;  // whether dq has yet to be added
   // Keys that no query sees may hold anything, so a step of padding is not run.
   for (int stage = 0;; stage ^= S::STAGES - 1) {
     copy_async_wait<0>();
@@ -306,25 +311,28 @@ static __global__ void __launch_bounds__(32 * WARPS, 1)
     };
     if (S::STAGES == 2) fetch_following();
     __syncthreads();
-    // With two stages, dq's atomic sums are spread among the other products. With one, the next q
-    // and do arrive under dq, which needs neither.
-    QueryGradient<S> dq = {};
-    const bool spreads = S::STAGES == 2 && has_dq;
-    if (spreads) form_query_gradient<T>(params, shared, step, warp, &dq);
+    // dq's atomic sums are spread among the products for dk and dv. With one stage, the next q and
+    // do arrive under the product for dq, which needs neither, and so its sums wait for a step.
+    if (S::STAGES == 2) {
+      dq = {}, pending = has_dq;
+      if (has_dq) form_query_gradient<T>(params, shared, step, warp, &dq);
+    }
     const auto add_share = [&](int cell) {
-      if (spreads) add_query_gradient(dq, cell, S::COLUMNS / CELL);
+      if (pending) add_query_gradient<S::AT_ONCE, S::DQ_COUNT>(dq, cell, S::COLUMNS / CELL);
     };
     WITH_OPERAND_WIDTH(output, add_key_gradient<T, S, WIDTH>(out, shared, stage, warp, add_share));
     if (S::STAGES == 1) {
       __syncthreads();
       fetch_following();
+      dq = {}, pending = has_dq;
       if (has_dq) {
         form_query_gradient<T>(params, shared, step, warp, &dq);
-        add_query_gradient(dq, 0, 1);
+        add_query_gradient<0, S::AT_ONCE>(dq, 0, 1);
       }
     }
     step = following;
   }
+  if (S::STAGES == 1 && pending) add_query_gradient<S::AT_ONCE, S::DQ_COUNT>(dq, 0, 1);
 
 #pragma unroll 1
   for (int m = 0; m < M; m++) {

@@ -112,12 +112,27 @@ Status attention_fwd_cuda(const AttentionParams *a, const Call *call) {
   return run_pass(p, FWD, call);
 }
 
-// Few keys and large groups would leave most of the GPU idle. The groups are then split, and dk and
-// dv become scratch with a head for each part.
-static Status split_groups(Params *p, const Call *call) {
+// Causal tiles of keys differ in length, and so drift apart from one head of the group to the next.
+// The portable single pass then loses q, do and the sums of dq from L2, unless a tile has few
+// heads. Cards with less shared memory than an A100 multiply too slowly for that to matter.
+static int splits_for_cache(const Params &p, const Call *call) {
+  constexpr int64_t CACHED_BYTES = 24 << 20, SCRATCH_BYTES = 1 << 30;
+  const int64_t *k = p.a.k.shape, v = p.a.v.shape[3], rows = mean_length(p, false);
+  if (!is_roomy(call) || p.a.right >= UNBOUNDED || p.a.left < rows || p.a.pool > 1) return 1;
+  const int64_t wanted = ceil_div(p.group.value * rows * (6 * k[3] + 2 * v), CACHED_BYTES);
+  const int64_t split_bytes = max64(k[0] * k[1] * k[2] * (k[3] + v) * 4, 1);
+  int splits = 1;
+  for (int n = 2; n <= (int)p.group.value && splits < wanted; n++) {
+    if (p.group.value % n == 0 && n * split_bytes <= SCRATCH_BYTES) splits = n;
+  }
+  return splits;
+}
+
+// Splits the groups into at least `splits` parts, and more where few keys would leave most of the
+// GPU idle. dk and dv then become scratch with a head for each part.
+static Status split_groups(Params *p, const Call *call, int splits = 1) {
   const int64_t *k = p->a.k.shape, tiles = k[0] * k[2] * ceil_div(k[1], 128);
   const int group = (int)p->group.value;
-  int splits = 1;
   while (splits < group && (tiles * splits < 2 * call->multiprocessors || group % splits)) splits++;
   p->splits = make_divisor(splits);
   p->split_heads = group / splits;
@@ -158,7 +173,7 @@ static Status join_groups(const AttentionParams &a, const Params &keys, const Ca
 static Status run_single_pass(Params queries, const Call *call) {
   Params keys = queries;
   const bool hopper = uses_wgmma(keys, call);
-  if (!hopper) TRY(split_groups(&keys, call));
+  if (!hopper) TRY(split_groups(&keys, call, splits_for_cache(keys, call)));
   TRY(prepare_pass(&keys, BWD_DKDV, call));
   TRY(prepare_pass(&queries, BWD_DQ, call));
   if (hopper) return ON_SM90(bwd_sm90(queries, keys, call));

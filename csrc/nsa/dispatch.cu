@@ -150,7 +150,7 @@ Status select_fwd_cuda(SelectParams *p, const Call *call) {
     }
   }
   if (!hopper) {
-    TRY(shape_union_sm80(&u));
+    TRY(shape_union_sm80(&u, call));
     u.quorum = choose_quorum(&u, call);
   }
   if (needs_lists(&u)) TRY(find_unions(&u, call));

@@ -67,12 +67,12 @@ DEVICE uint32_t *finished_warps(const Plan &plan, int item) {
 }
 
 // Adds a warp's dk and dv. `key` is the first of this lane's two, within the KV tile. In
-// deterministic mode the items of one list take turns, in the order of the queue.
-template <bool WIDE, int K_COUNT, int V_COUNT>
+// deterministic mode the items of one list take turns, in the order of the queue. An item
+// has WARPS warps.
+template <bool WIDE, int WARPS = ITEM_WARPS, int K_COUNT, int V_COUNT>
 DEVICE void add_key_gradients(const Plan &plan, const WorkItem &item, int key, int part,
                               const float (&dk)[K_COUNT], const float (&dv)[V_COUNT]) {
-  if (plan.finished && item.previous >= 0)
-    await_bit(finished_warps(plan, item.previous), ITEM_WARPS);
+  if (plan.finished && item.previous >= 0) await_bit(finished_warps(plan, item.previous), WARPS);
   const int64_t row = key_row(plan, slab_of(&plan, item.slab), item.first_key + key);
 #pragma unroll
   for (int half = 0; half < 2; half++) {

@@ -4,7 +4,8 @@
 // tokens that attend to them, 64 at a step. Those come from the sorted lists of workspace.cuh, or
 // in the warm-up are all that follow. The tokens are the rows of each product and the group's heads
 // come in turn, so the mean over any group is a sum of fragments. q_index comes last, as one more
-// head. Each warp gathers its own 16 rows, and waits for no other until the product for dk.
+// head. Each warp gathers its own 16 rows, and waits for no other until the product for dk. On mma
+// a block may have a second warpgroup, which shares the keys and takes every other step.
 //
 // With lists, index_lse_kernel first writes each selection's part of the indexer's lse.
 //
@@ -25,6 +26,7 @@ struct LossPlan {
   Indexer x;
   int slices, index_slices;      // of a head
   int64_t to_next_head;          // in bytes, from the last slice of a head of q
+  int second_stages;             // the offset in shared memory of a second warpgroup's
   int splits;                    // in the warm-up, the parts of each sequence's queries
   float *lse_parts;              // [B, TQ, H, token_selections], for index_lse_kernel alone
   double *divergence, *dq, *dk;  // exact sums; without them, gradients go straight to x's
@@ -111,7 +113,7 @@ struct Entry {
 };
 
 DEVICE Entry read_entry(const Plan &lists, const KeyTile &tile, int first) {
-  const int wanted = first + threadIdx.x / 32 * 16 + lane_index() % 16;
+  const int wanted = first + warp_row() + lane_index() % 16;
   const int number = min(wanted, tile.entries - 1);
   Entry entry = {tile.origin - number, 0};
   if (tile.selections) {
@@ -168,7 +170,7 @@ DEVICE Sources find_sources(const Tensor &t, int batch, int token, int head, int
 
 // Whatever lies past the rows' first `bytes` becomes zero.
 DEVICE void copy_rows(uint32_t stage, const Sources &sources, int bytes) {
-  const int row = threadIdx.x / 32 * 16 + lane_index() / 8, vector = lane_index() % 8;
+  const int row = warp_row() + lane_index() / 8, vector = lane_index() % 8;
   const auto copy = [&](int left) {
 #pragma unroll
     for (int i = 0; i < 8; i++) {
@@ -193,7 +195,7 @@ DEVICE void fetch_index_queries(uint32_t stage, const Tensor &q, const KeyTile &
 // The warp's rows of a stage, as wgmma's left operand.
 template <typename T>
 DEVICE Operand<T, SLICE_BYTES / 2> load_operand(Slice<T, TOKENS> rows) {
-  const int row = threadIdx.x / 32 * 16 + lane_index() % 16;
+  const int row = warp_row() + lane_index() % 16;
   Operand<T, SLICE_BYTES / 2> a;
 #pragma unroll
   for (int step = 0; step < SLICE_BYTES / 32; step++)
@@ -224,7 +226,7 @@ DEVICE void multiply_rows(float (&s)[KEYS / 2], Slice<T, TOKENS> rows, Slice<T, 
     start_scores(s, a, keys, accumulate);
   } else {
     if (!accumulate) clear_fragment(s);
-    gemm_nt<T>(s, rows, threadIdx.x / 32 * 16, keys);
+    gemm_nt<T>(s, rows, warp_row(), keys);
   }
   __syncwarp();
   refill();
@@ -270,8 +272,13 @@ static __global__ void __launch_bounds__(TILE_THREADS, 3)
 }
 
 // The loss's shared memory holds two stages of gathered rows, their lse, and the slices of k and of
-// k_index.
+// k_index. A second warpgroup's stages and lse follow.
 constexpr int LSE_OFFSET = 2 * STAGE_BYTES, KEYS_OFFSET = LSE_OFFSET + 1024;
+
+template <bool HOPPER>
+DEVICE char *own_stages(const LossPlan &plan) {
+  return dynamic_shared() + (HOPPER ? 0 : own_warpgroup() * plan.second_stages);
+}
 
 // Where a warp stands in gathering a step's rows.
 struct Gather {
@@ -287,12 +294,12 @@ DEVICE Gather aim_at(const Tensor &t, const Tensor &lse, HeadRow row, int later_
 }
 
 // Starts the copy of the next slice, if there is one, and of its rows' lse.
-template <typename T>
+template <typename T, bool HOPPER>
 DEVICE void gather_next(const LossPlan &plan, const KeyTile &tile, int token, Gather &gather,
                         int stage) {
   if (gather.heads >= 0) {
-    const uint32_t memory = shared_address(dynamic_shared());
-    const int row = stage * TOKENS + threadIdx.x / 32 * 16 + lane_index();
+    const uint32_t memory = shared_address(own_stages<HOPPER>(plan));
+    const int row = stage * TOKENS + warp_row() + lane_index();
     copy_rows(memory + stage * STAGE_BYTES, gather.sources, gather.bytes);
     if (lane_index() < 16) copy_async_word(memory + LSE_OFFSET + 4 * row, gather.lse, true);
     const bool ends = gather.bytes <= SLICE_BYTES;
@@ -308,13 +315,13 @@ DEVICE void gather_next(const LossPlan &plan, const KeyTile &tile, int token, Ga
 }
 
 // Starts the copies into both stages.
-template <typename T>
+template <typename T, bool HOPPER>
 DEVICE Gather start_gather(const LossPlan &plan, const KeyTile &tile, int token) {
   const int group = plan.lists.group;
   Gather gather =
       aim_at(plan.lists.p.q, plan.x.target_lse, {tile.batch, token, tile.head * group}, group);
 #pragma unroll 1
-  for (int stage = 0; stage < 2; stage++) gather_next<T>(plan, tile, token, gather, stage);
+  for (int stage = 0; stage < 2; stage++) gather_next<T, HOPPER>(plan, tile, token, gather, stage);
   return gather;
 }
 
@@ -420,13 +427,13 @@ DEVICE void add_product(const LossPlan &plan, bool to_keys, int slice, const int
 
 // Writes the warp's rows of dz to a stage.
 template <typename T, int KEYS>
-DEVICE void store_dz(int stage, const Operand<T, KEYS> &dz) {
+DEVICE void store_dz(char *stage, const Operand<T, KEYS> &dz) {
 #pragma unroll
   for (int i = 0; i < COUNT_OF(dz.words); i++) {
     const int element = i * 4 / sizeof(T), byte = fragment_column(element) * sizeof(T);
     const int row = product_row() + 8 * fragment_half(element);
-    *(uint32_t *)(dynamic_shared() + stage * STAGE_BYTES + byte % 16 +
-                  vector_offset<Slice<T, TOKENS>>(row, byte / 16)) = dz.words[i];
+    *(uint32_t *)(stage + byte % 16 + vector_offset<Slice<T, TOKENS>>(row, byte / 16)) =
+        dz.words[i];
   }
 }
 
@@ -457,17 +464,17 @@ template <typename T, bool HOPPER, int KEYS>
 DEVICE void add_dk(const LossPlan &plan, const KeyTile &tile, int token, const Operand<T, KEYS> &dz,
                    int stage) {
   const Tensor &k = plan.x.k;
-  const uint32_t memory = shared_address(dynamic_shared());
+  const uint32_t memory = shared_address(own_stages<HOPPER>(plan));
   const Slice<T, TOKENS> q = {memory + stage * STAGE_BYTES};
-  store_dz(1 - stage, dz);
+  store_dz(own_stages<HOPPER>(plan) + (1 - stage) * STAGE_BYTES, dz);
 #pragma unroll 1
   for (int slice = plan.index_slices - 1; slice >= 0; slice--) {
     if (slice < plan.index_slices - 1) fetch_index_queries(q.address, plan.x.q, tile, token, slice);
     if constexpr (HOPPER) fence_async_proxy();
-    __syncthreads();
+    sync_warpgroup<HOPPER>();
 #pragma unroll 1
     for (int first = 0; first < KEYS; first += 64) {
-      const int key = first + threadIdx.x / 32 * 16;
+      const int key = first + warp_row();
       if (!HOPPER && key >= KEYS) break;
       int rows[2];
 #pragma unroll
@@ -479,12 +486,12 @@ DEVICE void add_dk(const LossPlan &plan, const KeyTile &tile, int token, const O
       add_product<HOPPER>(plan, true, slice, rows,
                           load_transposed<T>({memory + (1 - stage) * STAGE_BYTES}, key), q);
     }
-    __syncthreads();
+    sync_warpgroup<HOPPER>();
   }
 }
 
-DEVICE void read_lse(int stage, float *lse) {
-  const uint32_t first = shared_address(dynamic_shared()) + LSE_OFFSET + 4 * stage * TOKENS;
+DEVICE void read_lse(uint32_t stages, int stage, float *lse) {
+  const uint32_t first = stages + LSE_OFFSET + 4 * stage * TOKENS;
 #pragma unroll
   for (int h = 0; h < 2; h++)
     lse[h] = __uint_as_float(load_shared_word(first + 4 * (product_row() + 8 * h)));
@@ -500,19 +507,20 @@ DEVICE int score_heads(const LossPlan &plan, const KeyTile &tile, int token, Gat
                        uint32_t index_keys, float (&weights)[KEYS / 2], float (&s)[KEYS / 2],
                        float *lse) {
   const float scale = (float)plan.lists.p.scale;
-  const uint32_t memory = shared_address(dynamic_shared());
+  const uint32_t memory = shared_address(own_stages<HOPPER>(plan));
   [[maybe_unused]] float exponents[KEYS / 4] = {};
   for (int head = 0, stage = 1;; head++) {
     const bool indexer = head == plan.lists.group;
     const int slices = indexer ? plan.index_slices : plan.slices;
-    const uint32_t first_keys = indexer ? index_keys : memory + KEYS_OFFSET;
+    const uint32_t first_keys =
+        indexer ? index_keys : shared_address(dynamic_shared()) + KEYS_OFFSET;
     int slice = 0;
 #pragma unroll 1
     do {
       stage ^= 1;
       const Slice<T, TOKENS> rows = {memory + stage * STAGE_BYTES};
       const Slice<T, KEYS> keys = {first_keys + slice * KEYS * SLICE_BYTES};
-      const auto refill = [&] { gather_next<T>(plan, tile, token, gather, stage); };
+      const auto refill = [&] { gather_next<T, HOPPER>(plan, tile, token, gather, stage); };
       copy_async_wait<1>();
       __syncwarp();
       if constexpr (HOPPER) {
@@ -523,7 +531,7 @@ DEVICE int score_heads(const LossPlan &plan, const KeyTile &tile, int token, Gat
 #pragma unroll
           for (int i = 0; i < KEYS / 4; i++) sums[1][i] += fast_exp2(exponents[i]);
         }
-        read_lse(stage, lse);
+        read_lse(memory, stage, lse);
         hold_registers(sums[1]);
         start_scores(halves[1], a, from_row(keys, KEYS / 2), slice > 0);
         __syncwarp();
@@ -536,7 +544,7 @@ DEVICE int score_heads(const LossPlan &plan, const KeyTile &tile, int token, Gat
         for (int i = 0; i < KEYS / 4; i++)
           exponents[i] = fmaf(halves[1][i], scale * LOG2_E, lse[fragment_half(i)] * -LOG2_E);
       } else {
-        read_lse(stage, lse);
+        read_lse(memory, stage, lse);
         multiply_rows<T, HOPPER, KEYS>(s, rows, keys, slice > 0, refill);
       }
     } while (++slice < slices);
@@ -546,7 +554,7 @@ DEVICE int score_heads(const LossPlan &plan, const KeyTile &tile, int token, Gat
 }
 
 template <typename T, bool HOPPER, int KEYS>
-static __global__ void __launch_bounds__(TILE_THREADS, 2)
+static __global__ void __launch_bounds__((HOPPER ? 1 : 2) * TILE_THREADS, HOPPER ? 2 : 1)
     index_loss_kernel(const __grid_constant__ LossPlan plan) {
   const Plan &lists = plan.lists;
   const SelectParams &p = lists.p;
@@ -554,14 +562,16 @@ static __global__ void __launch_bounds__(TILE_THREADS, 2)
   if (!has_entry(tile, 0)) return;
   const uint32_t keys = shared_address(dynamic_shared()) + KEYS_OFFSET;
   const uint32_t index_keys = keys + plan.slices * KEYS * SLICE_BYTES;
-  copy_keys<KEYS>(keys, p.k, tile);
-  copy_keys<KEYS>(index_keys, plan.x.k, tile);
+  const int first = HOPPER ? 0 : own_warpgroup() * TOKENS;
+  const int stride = HOPPER ? TOKENS : blockDim.x / TILE_THREADS * TOKENS;
+  if (first == 0) copy_keys<KEYS>(keys, p.k, tile), copy_keys<KEYS>(index_keys, plan.x.k, tile);
   copy_async_commit();
-  Entry entry = read_entry(lists, tile, 0);
-  Gather gather = start_gather<T>(plan, tile, entry.token);
+  Entry entry = read_entry(lists, tile, first);
+  Gather gather = start_gather<T, HOPPER>(plan, tile, entry.token);
   await_tiles<HOPPER>();
+  if (!HOPPER && !has_entry(tile, first)) return;
 
-  for (int next = TOKENS;; next += TOKENS) {
+  for (int next = first + stride;; next += stride) {
     const Entry next_entry = read_entry(lists, tile, next);
     float weights[KEYS / 2] = {}, s[KEYS / 2] = {}, lse[2];
     const int stage =
@@ -573,7 +583,7 @@ static __global__ void __launch_bounds__(TILE_THREADS, 2)
     if (given(&plan.x.dk)) add_dk<T, HOPPER>(plan, tile, entry.token, dz, stage);
     const bool more = has_entry(tile, next);
     entry = next_entry;
-    if (more) gather = start_gather<T>(plan, tile, entry.token);
+    if (more) gather = start_gather<T, HOPPER>(plan, tile, entry.token);
 #pragma unroll 1
     for (int slice = 0; given(&plan.x.dq) && slice < plan.index_slices; slice++) {
       add_product<HOPPER>(plan, false, slice, rows.numbers, dz,
@@ -590,8 +600,12 @@ static Status launch_index_loss(const LossPlan *plan, const Call *call, int64_t 
     return launch<index_lse_kernel<T, HOPPER, KEYS>>(
         call, {blocks, TILE_THREADS, STAGE_BYTES + index_bytes}, *plan);
   }
-  const int bytes = KEYS_OFFSET + plan->slices * KEYS * SLICE_BYTES + index_bytes;
-  return launch<index_loss_kernel<T, HOPPER, KEYS>>(call, {blocks, TILE_THREADS, bytes}, *plan);
+  const int common = plan->slices * KEYS * SLICE_BYTES + index_bytes;
+  const int warpgroups = HOPPER ? 1 : count_warpgroups(call, common, KEYS_OFFSET);
+  const Grid grid = {blocks, warpgroups * TILE_THREADS, common + warpgroups * KEYS_OFFSET};
+  LossPlan placed = *plan;
+  placed.second_stages = KEYS_OFFSET + common;
+  return launch<index_loss_kernel<T, HOPPER, KEYS>>(call, grid, placed);
 }
 
 // Tiles of 64 or 128 keys, in fp16 or bf16.

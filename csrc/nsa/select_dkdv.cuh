@@ -3,9 +3,12 @@
 //   P = gate * exp(scale * k q^T - row max) / row sum,   dS = P * (v dout^T - delta),
 //   dv += P dout,   dk += dS q
 //
-// dS, transposed, goes to scratch memory, and select_pv.cuh forms dq from it. A block of four warps
-// takes work items from the queue, holds the KV tile's dk and dv in registers, and adds them to
-// fp32 sums at the end. The widest heads take two sweeps over an item, of half the columns each.
+// dS, transposed, goes to scratch memory, and select_pv.cuh forms dq from it. A warpgroup takes
+// work items from the queue, holds the KV tile's dk and dv in registers, and adds them to fp32 sums
+// at the end. The widest heads take two sweeps over an item, of half the columns each.
+//
+// On mma a block may have a second warpgroup. It takes the second sweep, or else every other tile
+// of rows.
 //
 // With ONE_PASS, which small groups take on Hopper, dS goes to shared memory instead, and each step
 // adds its rows' dS k to fp32 sums of dq.
@@ -18,12 +21,16 @@
 
 namespace nsa {
 
-template <int K, int V, int ROWS, bool ONE_PASS>
+template <int K_, int V_, int ROWS_, int WARPGROUPS_, bool ONE_PASS_>
 struct GradientMemory {
-  uint16_t k[64][K], v[64][V], q[2][ROWS][K], dout[2][ROWS][V];
+  static constexpr int K = K_, V = V_, ROWS = ROWS_, WARPGROUPS = WARPGROUPS_;
+  static constexpr bool ONE_PASS = ONE_PASS_;
+  static constexpr int THREADS = WARPGROUPS * TILE_THREADS, SWEEPS = V > 128 ? 2 : 1;
+  static constexpr int STREAMS = SWEEPS > 1 ? 1 : WARPGROUPS;  // of rows, with two stages each
+  uint16_t k[64][K], v[64][V], q[2 * STREAMS][ROWS][K], dout[2 * STREAMS][ROWS][V];
   uint16_t ds[ONE_PASS ? 64 : 1][64];
-  RowStatistics statistics[2][ROWS];
-  uint32_t places[2][ROWS];  // of the rows' weights, or with ONE_PASS in dq_sums
+  RowStatistics statistics[2 * STREAMS][ROWS];
+  uint32_t places[2 * STREAMS][ROWS];  // of the rows' weights, or with ONE_PASS in dq_sums
   int mailbox;
 };
 
@@ -90,20 +97,36 @@ DEVICE void share_operand(SharedTile<ROWS, 64> to, const Operand<T, 64> &x) {
                    x.words + 4 * n);
 }
 
-template <typename T, bool HOPPER, int K, int V, int ROWS, int SWEEPS, bool ONE_PASS>
+// Adds the second warpgroup's sums to the first's, through the tiles that both have done with.
+template <int COUNT>
+DEVICE void join_sums(float (&x)[COUNT]) {
+  float *sums = (float *)dynamic_shared() + threadIdx.x % TILE_THREADS;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < COUNT && own_warpgroup() == 1; i++) sums[i * TILE_THREADS] = x[i];
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < COUNT && own_warpgroup() == 0; i++) x[i] += sums[i * TILE_THREADS];
+}
+
+template <typename T, bool HOPPER, typename Memory>
 DEVICE void sweep_item(const Plan &plan, const WorkItem &item, QuerySlab slab, int sweep) {
-  auto &memory = *(GradientMemory<K, V, ROWS, ONE_PASS> *)dynamic_shared();
+  constexpr int K = Memory::K, V = Memory::V, ROWS = Memory::ROWS, STREAMS = Memory::STREAMS;
+  constexpr bool ONE_PASS = Memory::ONE_PASS;
+  Memory &memory = *(Memory *)dynamic_shared();
   const SelectParams &p = plan.p;
   const uint4 *queries = slab_start(plan, p.q, slab);
   const uint4 *incoming = slab_start(plan, p.dout, slab);
   const RowStatistics *statistics =
       statistics_of(&plan, {slab.batch, slab.first_token, slab.head * plan.group});
-  RowCursor cursor = start_rows(plan, item, own_row<ROWS>());
-  const int tiles = (cursor.rows + ROWS - 1) / ROWS;
+  const int stream = STREAMS > 1 ? uniform_warp_index() / 4 : 0;
+  const bool gathers = STREAMS == Memory::WARPGROUPS || sweep == 0;
+  RowCursor cursor = start_rows(plan, item, stream * ROWS + own_row<ROWS>());
+  const int tiles = ((cursor.rows + ROWS - 1) / ROWS + STREAMS - 1 - stream) / STREAMS;
   const auto gather = [&](int tile) {
-    if (tile == tiles) return;
-    const GatheredRow row = next_row<ROWS>(plan, cursor);
-    const int stage = tile % 2, own = own_row<ROWS>();
+    if (tile == tiles || !gathers) return;
+    const GatheredRow row = next_row<ROWS>(plan, cursor, STREAMS);
+    const int stage = 2 * stream + tile % 2, own = own_row<ROWS>();
     gather_rows(as_tile(memory.q[stage]), p.q, queries, row);
     gather_rows(as_tile(memory.dout[stage]), p.dout, incoming, row);
     if (threadIdx.x % 32 < ROWS / 4) {
@@ -117,7 +140,7 @@ DEVICE void sweep_item(const Plan &plan, const WorkItem &item, QuerySlab slab, i
     copy_async_commit();
   };
 
-  constexpr int K_PART = K / SWEEPS, V_PART = V / SWEEPS;
+  constexpr int K_PART = K / Memory::SWEEPS, V_PART = V / Memory::SWEEPS;
   // Past a small block's keys the tile has zeros, whose weights can be infinite.
   const bool has_keys = product_row() < plan.tile_keys;
   const int key = has_keys ? item.first_key + product_row() : 2 * NSA_MAX_LENGTH;
@@ -126,9 +149,10 @@ DEVICE void sweep_item(const Plan &plan, const WorkItem &item, QuerySlab slab, i
   gather(0);
   await_tiles<HOPPER>();
   for (int tile = 0; tile < tiles; tile++) {
-    const auto q = as_tile(memory.q[tile % 2]);
-    const auto dout = as_tile(memory.dout[tile % 2]);
-    const RowStatistics *rows = memory.statistics[tile % 2];
+    const int stage = 2 * stream + tile % 2;
+    const auto q = as_tile(memory.q[stage]);
+    const auto dout = as_tile(memory.dout[stage]);
+    const RowStatistics *rows = memory.statistics[stage];
     float s[ROWS / 2], dp[ROWS / 2];
     begin_products<HOPPER>();
     multiply_nt<T, HOPPER>(s, as_tile(memory.k), q);
@@ -153,7 +177,7 @@ DEVICE void sweep_item(const Plan &plan, const WorkItem &item, QuerySlab slab, i
     if constexpr (ONE_PASS) {
       share_operand(as_tile(memory.ds), ds);
       fence_async_proxy();
-      const uint32_t *places = memory.places[tile % 2] + product_row(),
+      const uint32_t *places = memory.places[stage] + product_row(),
                      own[2] = {places[0], places[8]};
       __syncthreads();
       await_products<true>(dk, dv);
@@ -172,59 +196,81 @@ DEVICE void sweep_item(const Plan &plan, const WorkItem &item, QuerySlab slab, i
       uint32_t places[ROWS / 8];
 #pragma unroll
       for (int n = 0; n < ROWS / 8; n++)
-        places[n] = memory.places[tile % 2][8 * n + threadIdx.x % 32 / 4];
+        places[n] = memory.places[stage][8 * n + threadIdx.x % 32 / 4];
       if (plan.weights && sweep == 0 && has_keys)
         store_score_gradients<ROWS>(plan, ds.words, places, 0);
       await_products<HOPPER>(dk, dv);
-      await_tiles<HOPPER>();
+      STREAMS > 1 ? (copy_async_wait<0>(), sync_warpgroup<HOPPER>()) : await_tiles<HOPPER>();
     }
   }
-  add_key_gradients<HOPPER>(plan, item, product_row(), sweep, dk, dv);
+  if constexpr (STREAMS > 1) join_sums(dk), join_sums(dv);
+  constexpr int WARPS = ITEM_WARPS * Memory::WARPGROUPS;
+  if (stream == 0) add_key_gradients<HOPPER, WARPS>(plan, item, product_row(), sweep, dk, dv);
 }
 
-template <typename T, bool HOPPER, int K, int V, int ROWS, int SWEEPS, bool ONE_PASS>
-static __global__ void __launch_bounds__(TILE_THREADS)
+template <typename T, bool HOPPER, typename Memory>
+static __global__ void __launch_bounds__(Memory::THREADS)
     select_dkdv_kernel(const __grid_constant__ Plan plan) {
-  auto &memory = *(GradientMemory<K, V, ROWS, ONE_PASS> *)dynamic_shared();
+  constexpr int THREADS = Memory::THREADS;
+  constexpr int AT_ONCE = Memory::WARPGROUPS / Memory::STREAMS;  // sweeps
+  Memory &memory = *(Memory *)dynamic_shared();
   for (WorkItem item; take_item(plan, &memory.mailbox, &item);) {
     const QuerySlab slab = slab_of(&plan, item.slab);
-    copy_tile_async<TILE_THREADS>(as_tile(memory.k), plan.p.k, slab.batch, item.first_key,
-                                  slab.head, item.keys);
-    copy_tile_async<TILE_THREADS>(as_tile(memory.v), plan.p.v, slab.batch, item.first_key,
-                                  slab.head, item.keys);
+    copy_tile_async<THREADS>(as_tile(memory.k), plan.p.k, slab.batch, item.first_key, slab.head,
+                             item.keys);
+    copy_tile_async<THREADS>(as_tile(memory.v), plan.p.v, slab.batch, item.first_key, slab.head,
+                             item.keys);
+    if (Memory::WARPGROUPS > 1) copy_async_commit();  // the second may gather nothing
 #pragma unroll 1
-    for (int sweep = 0; sweep < SWEEPS; sweep++)
-      sweep_item<T, HOPPER, K, V, ROWS, SWEEPS, ONE_PASS>(plan, item, slab, sweep);
+    for (int sweep = 0; sweep < Memory::SWEEPS; sweep += AT_ONCE)
+      sweep_item<T, HOPPER, Memory>(plan, item, slab, AT_ONCE > 1 ? own_warpgroup() : sweep);
     end_turn(plan, item);
   }
 }
 
-template <bool HOPPER, int K, int V, int ROWS, int SWEEPS = 1, bool ONE_PASS = false>
+template <bool HOPPER, int K, int V, int ROWS, int WARPGROUPS = 1, bool ONE_PASS = false>
 static Status launch_dkdv(const Plan *plan, const Call *call) {
-  const Grid grid = queue_grid(plan, call, sizeof(GradientMemory<K, V, ROWS, ONE_PASS>));
-  return WITH_HALF_TYPE(
-      plan->p.q.dtype,
-      launch<select_dkdv_kernel<T, HOPPER, K, V, ROWS, SWEEPS, ONE_PASS>>(call, grid, *plan));
+  using Memory = GradientMemory<K, V, ROWS, WARPGROUPS, ONE_PASS>;
+  const Grid grid = queue_grid(plan, call, sizeof(Memory), WARPGROUPS);
+  return WITH_HALF_TYPE(plan->p.q.dtype,
+                        launch<select_dkdv_kernel<T, HOPPER, Memory>>(call, grid, *plan));
 }
 
+template <int K, int V, int ROWS, int WARPGROUPS>
+static bool has_eight_warps(const Call *call) {
+  using Memory = GradientMemory<K, V, ROWS, WARPGROUPS, false>;
+  return resident_blocks(call, sizeof(Memory)) * WARPGROUPS >= 2;
+}
+
+// On mma, each size takes the fastest shape that leaves a multiprocessor eight warps. More rows
+// read k and v less often, and two blocks hide each other's starts and ends.
 template <bool HOPPER>
 Status select_dkdv(const Plan *plan, const Call *call) {
   const int64_t k = plan->p.k.shape[3], v = plan->p.v.shape[3];
+  const int64_t width = v > 128 ? 256 : max64(k, v);
   if constexpr (HOPPER) {
-    if (plan->dq_sums && k <= 64 && v <= 64)
-      return launch_dkdv<true, 64, 64, 64, 1, true>(plan, call);
+    if (plan->dq_sums && width <= 64) return launch_dkdv<true, 64, 64, 64, 1, true>(plan, call);
     if (plan->dq_sums) return launch_dkdv<true, 128, 128, 64, 1, true>(plan, call);
-  }
-  if (k <= 64 && v <= 64) return launch_dkdv<HOPPER, 64, 64, 64>(plan, call);
-  if constexpr (!HOPPER) {  // 64 rows read k and v half as often, but must not cost a second block
-    const int room = call->shared_bytes / 2;
-    if (k <= 128 && v <= 128 && room >= (int)sizeof(GradientMemory<128, 128, 32, false>) &&
-        room < (int)sizeof(GradientMemory<128, 128, 64, false>))
+    if (width <= 64) return launch_dkdv<true, 64, 64, 64>(plan, call);
+    if (width <= 128) return launch_dkdv<true, 128, 128, 64>(plan, call);
+    if (width <= 192) return launch_dkdv<true, 192, 128, 32>(plan, call);
+    return launch_dkdv<true, 256, 256, 16>(plan, call);
+  } else {
+    if (width <= 64 && has_eight_warps<64, 64, 64, 1>(call))
+      return launch_dkdv<false, 64, 64, 64>(plan, call);
+    if (width <= 64) return launch_dkdv<false, 64, 64, 64, 2>(plan, call);
+    if (width <= 128 && has_eight_warps<128, 128, 64, 1>(call))
+      return launch_dkdv<false, 128, 128, 64>(plan, call);
+    if (width <= 128 && has_eight_warps<128, 128, 32, 1>(call))
       return launch_dkdv<false, 128, 128, 32>(plan, call);
+    if (width <= 128) return launch_dkdv<false, 128, 128, 32, 2>(plan, call);
+    if (width <= 192 && has_eight_warps<192, 128, 32, 1>(call))
+      return launch_dkdv<false, 192, 128, 32>(plan, call);
+    if (width <= 192 && has_eight_warps<192, 128, 32, 2>(call))
+      return launch_dkdv<false, 192, 128, 32, 2>(plan, call);
+    if (width <= 192) return launch_dkdv<false, 192, 128, 16, 2>(plan, call);
+    return launch_dkdv<false, 256, 256, 16, 2>(plan, call);
   }
-  if (k <= 128 && v <= 128) return launch_dkdv<HOPPER, 128, 128, 64>(plan, call);
-  if (k <= 192 && v <= 128) return launch_dkdv<HOPPER, 192, 128, 32>(plan, call);
-  return launch_dkdv<HOPPER, 256, 256, 16, 2>(plan, call);
 }
 
 }  // namespace nsa

@@ -1,16 +1,22 @@
 // Forward, first pass: attention for each straggler (see unions.cuh) on its own.
 //
 // Its *partial* output goes to scratch memory with its row max and row sum, for the second pass to
-// merge. A block of four warps takes work items from the queue, keeps the item's keys and values in
-// shared memory, and gathers 64 query rows at a time. Writing the partials takes most of the time.
+// merge. A block takes work items from the queue, keeps the item's keys and values in shared
+// memory, and gathers its query rows into two stages of 64. On Hopper one warpgroup goes back and
+// forth between those. On mma each of eight warps has 16 rows to itself, and waits for no other.
+// Writing the partials takes most of the time.
 #pragma once
 
+#include "cuda/epilogue.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/online_softmax.cuh"
 #include "nsa/unions.cuh"
 #include "nsa/work_queue.cuh"
 
 namespace nsa {
+
+template <bool HOPPER>
+constexpr int PARTIAL_WARPGROUPS = HOPPER ? 1 : 2;
 
 struct __align__(16) PartialRow {
   uint32_t partial, max_and_sum;  // where they go
@@ -32,21 +38,19 @@ struct PartialMemory {
 
 // Waits for a tile's rows, and for every warp to finish the tile before. The fence that wgmma needs
 // after cp.async also waits for stores, so tiles that come by TMA do without it.
-template <bool HOPPER, typename Memory>
+template <typename Memory>
 DEVICE void await_rows(const Plan &plan, Memory &memory, unsigned step, bool new_item) {
   copy_async_wait<0>();
-  if constexpr (HOPPER) {
-    if (new_item || plan.box_heads == 0) fence_async_proxy();
-    if (plan.box_heads > 0) consumer_wait(memory.pipeline, state_after<2>(step));
-  }
+  if (new_item || plan.box_heads == 0) fence_async_proxy();
+  if (plan.box_heads > 0) consumer_wait(memory.pipeline, state_after<2>(step));
   __syncthreads();
 }
 
 // The subtraction of the row max is always exact, so that a row's result does not depend on which
 // rows were gathered with it.
 template <typename T, bool HOPPER, typename Memory>
-DEVICE void attend(const Plan &plan, Memory &memory, int stage, int kv_tile, OnlineSoftmax *softmax,
-                   float (&sums)[Memory::V / 2]) {
+DEVICE Operand<T, MAX_TILE_KEYS> weigh_keys(const Plan &plan, Memory &memory, int stage,
+                                            int kv_tile, OnlineSoftmax *softmax) {
   float s[MAX_TILE_KEYS / 2];
   begin_products<HOPPER>();
   multiply_nt<T, HOPPER>(s, as_tile(memory.q[stage]), as_tile(memory.kv_tiles[kv_tile].k));
@@ -62,33 +66,84 @@ DEVICE void attend(const Plan &plan, Memory &memory, int stage, int kv_tile, Onl
     hide_later_keys(s, last_keys);
   update_row_max<true>(softmax, s, 1);
   exponentiate(softmax, s);
-  if (kv_tile > 0) scale_rows(sums, softmax->rescale);
   Operand<T, MAX_TILE_KEYS> weights;
   round_fragment(&weights, s);
-  if constexpr (HOPPER) hold_registers(sums);
-  begin_products<HOPPER>();
-  multiply_nn<HOPPER>(sums, weights, as_tile(memory.kv_tiles[kv_tile].v));
-  commit_products<HOPPER>();
-  await_products<HOPPER>(sums);
+  return weights;
 }
 
-template <typename T, int COUNT>
-DEVICE void store_partials(const Plan &plan, const PartialRow *rows, const OnlineSoftmax &softmax,
-                           const float (&sums)[COUNT]) {
+// Stores the row max and row sum of the lane's two rows, and gives the sums' reciprocals.
+DEVICE void store_statistics(const Plan &plan, const PartialRow *rows, const OnlineSoftmax &softmax,
+                             float *inverses) {
 #pragma unroll
   for (int r = 0; r < 2; r++) {
-    const PartialRow row = rows[product_row() + 8 * r];
-    const float row_sum = warp_sum<4>(softmax.sum[r]), inverse = fast_reciprocal(row_sum);
+    const float row_sum = warp_sum<4>(softmax.sum[r]);
+    inverses[r] = fast_reciprocal(row_sum);
     if (lane_index() % 4 == 0)
-      __stcs(plan.partials.max_and_sum + row.max_and_sum, make_float2(softmax.max[r], row_sum));
+      __stcs(plan.partials.max_and_sum + rows[product_row() + 8 * r].max_and_sum,
+             make_float2(softmax.max[r], row_sum));
+  }
+}
+
+// `sums` has the columns from the partial's vector `first` on.
+template <typename T, int COUNT>
+DEVICE void store_partials(const Plan &plan, const PartialRow *rows, const float *inverses,
+                           int first, const float (&sums)[COUNT]) {
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    const uint32_t partial = rows[product_row() + 8 * r].partial;
 #pragma unroll
     for (int n = 0; n < COUNT / 16; n++) {
       float x[8];
 #pragma unroll
-      for (int i = 0; i < 8; i++) x[i] = sums[partial_element(n, r, i)] * inverse;
-      if (n < plan.partials.vectors)
-        __stcs(lane_vector(plan.partials, row.partial + n * plan.group), pack_vector<T>(x));
+      for (int i = 0; i < 8; i++) x[i] = sums[partial_element(n, r, i)] * inverses[r];
+      if (first + n < plan.partials.vectors)
+        __stcs(lane_vector(plan.partials, partial + (first + n) * plan.group), pack_vector<T>(x));
     }
+  }
+}
+
+template <typename T, typename Memory>
+DEVICE void attend_on_wgmma(const Plan &plan, Memory &memory, int stage, int kv_tiles) {
+  OnlineSoftmax softmax = begin_softmax();
+  float sums[Memory::V / 2] = {}, inverses[2];
+#pragma unroll 1
+  for (int i = 0; i < kv_tiles; i++) {
+    const auto weights = weigh_keys<T, true>(plan, memory, stage, i, &softmax);
+    if (i > 0) scale_rows(sums, softmax.rescale);
+    hold_registers(sums);
+    begin_products<true>();
+    multiply_nn<true>(sums, weights, as_tile(memory.kv_tiles[i].v));
+    commit_products<true>();
+    await_products<true>(sums);
+  }
+  store_statistics(plan, memory.rows[stage], softmax, inverses);
+  store_partials<T>(plan, memory.rows[stage], inverses, 0, sums);
+}
+
+// Calls refill() when the warp has read its queries. All the weights come first and then v a panel
+// at a time, which leaves registers for sixteen warps.
+template <typename T, typename Memory, typename Refill>
+DEVICE void attend_on_mma(const Plan &plan, Memory &memory, int stage, int kv_tiles,
+                          Refill refill) {
+  using Panel = SharedTile<MAX_TILE_KEYS, PANEL>;
+  OnlineSoftmax softmax = begin_softmax();
+  Operand<T, MAX_TILE_KEYS> weights[2] = {weigh_keys<T, false>(plan, memory, stage, 0, &softmax)};
+  if (kv_tiles > 1) weights[1] = weigh_keys<T, false>(plan, memory, stage, 1, &softmax);
+  __syncwarp();
+  refill();
+  float inverses[2];
+  store_statistics(plan, memory.rows[stage], softmax, inverses);
+#pragma unroll 1
+  for (int column = 0; column < Memory::V; column += PANEL) {
+    float sums[PANEL / 2] = {};
+    gemm_nn(sums, weights[0],
+            Panel{shared_address(memory.kv_tiles[0].v[0]) + column / PANEL * Panel::BYTES});
+    if (kv_tiles > 1) {
+      scale_rows(sums, softmax.rescale);
+      gemm_nn(sums, weights[1],
+              Panel{shared_address(memory.kv_tiles[1].v[0]) + column / PANEL * Panel::BYTES});
+    }
+    store_partials<T>(plan, memory.rows[stage], inverses, column / QUAD_COLUMNS, sums);
   }
 }
 
@@ -100,45 +155,62 @@ DEVICE void run_item(const Plan &plan, const WorkItem &item, unsigned &step) {
   const QuerySlab slab = slab_of(&plan, item.slab);
   const uint4 *queries = slab_start(plan, p.q, slab);
   const int reach = slab.first_token + item.shift - item.first_key;
-  RowCursor cursor = start_rows(plan, item, own_row<64>());
-  const unsigned begin = step, end = step + (cursor.rows + 63) / 64;
-  const auto gather = [&](unsigned later) {
-    const GatheredRow row = next_row<64>(plan, cursor);
-    const uint32_t first_row = selection_in_chunk(plan, item, row) * plan.group;
+  const int warpgroup = HOPPER ? 0 : own_warpgroup();
+  RowCursor cursor = start_rows(plan, item, 64 * warpgroup + own_row<64>());
+  GatheredRow row;
+  const auto gather = [&](int stage) {
+    row = next_row<64>(plan, cursor, PARTIAL_WARPGROUPS<HOPPER>);
     if (!HOPPER || plan.box_heads == 0) {
-      gather_rows(as_tile(memory.q[later % 2]), p.q, queries, row);
+      gather_rows(as_tile(memory.q[stage]), p.q, queries, row);
     } else if constexpr (HOPPER) {
-      gather_boxes(plan, as_tile(memory.q[later % 2]), &memory.pipeline.full[later % 2], slab, row);
-    }
-    if (lane_index() < 16) {
-      memory.rows[later % 2][own_row<64>()] = {first_row * plan.partials.vectors + row.head,
-                                               first_row + row.head,
-                                               min(row.token + reach, item.keys - 1)};
+      gather_boxes(plan, as_tile(memory.q[stage]), &memory.pipeline.full[stage], slab, row);
     }
     copy_async_commit();
   };
-
+  const auto describe = [&](int stage) {  // the rows last gathered
+    const uint32_t first_row = selection_in_chunk(plan, item, row) * plan.group;
+    if (lane_index() < 16) {
+      memory.rows[stage][own_row<64>()] = {first_row * plan.partials.vectors + row.head,
+                                           first_row + row.head,
+                                           min(row.token + reach, item.keys - 1)};
+    }
+  };
   const int kv_tiles = item.keys > MAX_TILE_KEYS ? 2 : 1;
+  constexpr int THREADS = PARTIAL_WARPGROUPS<HOPPER> * TILE_THREADS;
 #pragma unroll 1
   for (int i = 0; i < kv_tiles; i++) {
     const int first = item.first_key + i * MAX_TILE_KEYS, keys = item.keys - i * MAX_TILE_KEYS;
     auto &to = memory.kv_tiles[i];
-    copy_tile_async<TILE_THREADS>(as_tile(to.k), p.k, slab.batch, first, slab.head, keys);
-    copy_tile_async<TILE_THREADS>(as_tile(to.v), p.v, slab.batch, first, slab.head, keys);
+    copy_tile_async<THREADS>(as_tile(to.k), p.k, slab.batch, first, slab.head, keys);
+    copy_tile_async<THREADS>(as_tile(to.v), p.v, slab.batch, first, slab.head, keys);
   }
-  for (gather(step); step < end; step++) {
-    await_rows<HOPPER>(plan, memory, step, step == begin);
-    if (step + 1 < end) gather(step + 1);
-    OnlineSoftmax softmax = begin_softmax();
-    float sums[Memory::V / 2] = {};
-#pragma unroll 1
-    for (int i = 0; i < kv_tiles; i++) attend<T, HOPPER>(plan, memory, step % 2, i, &softmax, sums);
-    store_partials<T>(plan, memory.rows[step % 2], softmax, sums);
+  if constexpr (HOPPER) {
+    const unsigned begin = step, end = step + (cursor.rows + 63) / 64;
+    for (gather(step % 2), describe(step % 2); step < end; step++) {
+      await_rows(plan, memory, step, step == begin);
+      if (step + 1 < end) gather((step + 1) % 2), describe((step + 1) % 2);
+      attend_on_wgmma<T>(plan, memory, step % 2, kv_tiles);
+    }
+  } else {
+    gather(warpgroup);
+    await_tiles<false>();
+    for (int left = cursor.rows - 16 * uniform_warp_index(); left > 0; left -= 128) {
+      describe(warpgroup);
+      __syncwarp();
+      attend_on_mma<T>(plan, memory, warpgroup, kv_tiles, [&] {
+        if (left > 128) gather(warpgroup);
+      });
+      copy_async_wait<0>();
+      __syncwarp();
+    }
   }
 }
 
 template <typename T, bool HOPPER, typename Memory>
-static __global__ void __launch_bounds__(TILE_THREADS, Memory::K > 128 ? 1 : 3)
+static __global__ void __launch_bounds__(PARTIAL_WARPGROUPS<HOPPER> *TILE_THREADS, Memory::K > 128
+                                                                                       ? 1
+                                                                                   : HOPPER ? 3
+                                                                                            : 2)
     select_partials_kernel(const __grid_constant__ Plan plan) {
   Memory &memory = *(Memory *)dynamic_shared();
   if constexpr (HOPPER) {
@@ -157,7 +229,8 @@ static inline int partials_shared_bytes(const SelectParams *p) {
 
 template <bool HOPPER>
 Status select_partials(const Plan *plan, const Call *call) {
-  const Grid grid = queue_grid(plan, call, partials_shared_bytes(&plan->p));
+  const Grid grid =
+      queue_grid(plan, call, partials_shared_bytes(&plan->p), PARTIAL_WARPGROUPS<HOPPER>);
   return WITH_HALF_TYPE(
       plan->p.q.dtype,
       WITH_HEAD_SIZES(plan->p, launch<select_partials_kernel<T, HOPPER, PartialMemory<K, V>>>(

@@ -21,8 +21,20 @@ DEVICE void load_rows(Tile tile, const TensorMap *map, uint32_t barrier, HeadRow
   tma_load_tile(tile, map, barrier, first.batch, first.token, first.head);
 }
 
+// A block that would be alone on a multiprocessor gets a second warpgroup if that fits. The two
+// share `common` bytes, which hold the keys.
+static inline int count_warpgroups(const Call *call, int common, int each) {
+  return resident_blocks(call, common + each) < 2 && common + 2 * each <= call->shared_bytes ? 2
+                                                                                             : 1;
+}
+
+DEVICE int own_warpgroup() { return threadIdx.x / TILE_THREADS; }
+
+// This warp's first row of a product.
+DEVICE int warp_row() { return threadIdx.x % TILE_THREADS / 32 * 16; }
+
 // The first of this lane's two rows of a product. The other lies 8 further on.
-DEVICE int product_row() { return threadIdx.x % TILE_THREADS / 32 * 16 + threadIdx.x % 32 / 4; }
+DEVICE int product_row() { return warp_row() + threadIdx.x % 32 / 4; }
 
 // The causal mask of a fragment of keys, given the last one that each of the lane's rows sees.
 template <int COUNT>
@@ -40,6 +52,12 @@ DEVICE void await_tiles() {
   copy_async_wait<0>();
   if constexpr (HOPPER) fence_async_proxy();
   __syncthreads();
+}
+
+// A barrier for the thread's own warpgroup. On Hopper that is the whole block.
+template <bool HOPPER>
+DEVICE void sync_warpgroup() {
+  HOPPER ? __syncthreads() : named_barrier_sync(1 + own_warpgroup(), TILE_THREADS);
 }
 
 template <bool HOPPER>
@@ -64,7 +82,7 @@ DEVICE void multiply_nt(float (&d)[B::ROWS / 2], A a, B b) {
     start_gemm_nt<T>(d, a, b);
   } else {
     clear_fragment(d);
-    gemm_nt<T>(d, a, threadIdx.x / 32 % 4 * 16, b);
+    gemm_nt<T>(d, a, warp_row(), b);
   }
 }
 

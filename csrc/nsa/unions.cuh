@@ -343,7 +343,7 @@ Status find_unions(Unions *u, const Call *call);
 constexpr int MAX_HOPPER_STEPS = 1024, MAX_HOPPER_SLOTS = 255;
 Status shape_union_sm90(Unions *u);
 Status select_union_sm90(const Unions *u, const Call *call);
-Status shape_union_sm80(Unions *u);
+Status shape_union_sm80(Unions *u, const Call *call);
 Status select_union_sm80(const Unions *u, const Call *call);
 
 }  // namespace nsa

@@ -51,7 +51,7 @@ DEVICE uint32_t selection_in_chunk(const Plan &plan, const WorkItem &item, Gathe
 // The row of a query tile that this lane looks up.
 template <int ROWS>
 DEVICE int own_row() {
-  return threadIdx.x / 32 * (ROWS / 4) + threadIdx.x % (ROWS / 4);
+  return threadIdx.x % TILE_THREADS / 32 * (ROWS / 4) + threadIdx.x % (ROWS / 4);
 }
 
 DEVICE void look_up(const Plan &plan, RowCursor &cursor) {
@@ -67,12 +67,13 @@ DEVICE RowCursor start_rows(const Plan &plan, const WorkItem &item, int row, int
   return cursor;
 }
 
+// Warpgroups take the tiles in turn.
 template <int ROWS>
-DEVICE GatheredRow next_row(const Plan &plan, RowCursor &cursor) {
+DEVICE GatheredRow next_row(const Plan &plan, RowCursor &cursor, int warpgroups = 1) {
   const GatheredRow row = {cursor.selection,
                            divide(max(cursor.selection, 0), plan.by_token_selections),
                            cursor.row - divide(cursor.row, plan.by_group) * plan.group};
-  cursor.row += ROWS;
+  cursor.row += ROWS * warpgroups;
   look_up(plan, cursor);
   return row;
 }
@@ -95,7 +96,8 @@ DEVICE void gather_rows(SharedTile<ROWS, WIDTH> tile, const Tensor &t, const uin
       const int in_warp = 4 * i + threadIdx.x % 32 / 8;
       const uint32_t offset = __shfl_sync(ALL_LANES, own, in_warp);
       const bool present = offset != NO_ROW;
-      copy(threadIdx.x / 32 * (ROWS / 4) + in_warp, start + (present ? offset : 0), present);
+      copy(threadIdx.x % TILE_THREADS / 32 * (ROWS / 4) + in_warp, start + (present ? offset : 0),
+           present);
     }
   };
   if (t.shape[3] == WIDTH) {
@@ -135,9 +137,11 @@ DEVICE uint2 *lane_weights(const Plan &plan, uint32_t place) {
 }
 
 // As many blocks as fit on the device at once.
-static inline Grid queue_grid(const Plan *plan, const Call *call, int shared_bytes) {
-  const int64_t resident = max64(call->shared_bytes / (shared_bytes + 1024), 1);
-  return {min64(resident * call->multiprocessors, plan->chunk_items), TILE_THREADS, shared_bytes};
+static inline Grid queue_grid(const Plan *plan, const Call *call, int shared_bytes,
+                              int warpgroups = 1) {
+  const int64_t resident = max64(resident_blocks(call, shared_bytes), 1);
+  return {min64(resident * call->multiprocessors, plan->chunk_items), warpgroups * TILE_THREADS,
+          shared_bytes};
 }
 
 }  // namespace nsa

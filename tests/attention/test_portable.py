@@ -3,37 +3,24 @@
 import pytest
 import torch
 
-from tests import emulator
 from tests.attention.helpers import check, check_dropout, offsets, paged, qkv, random_layout
-from thinops._extension import C
 
 SPECIALIST = "fused-backward"
 BF16 = torch.bfloat16
 pytestmark = [
     pytest.mark.parametrize("path", ["sm80"], indirect=True),
+    pytest.mark.usefixtures("kib", "one_multiprocessor"),  # so neither keys nor groups are split
     pytest.mark.parametrize(
         ("size", "v_size"), [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256)]
     ),
 ]
 
 
-@pytest.fixture(params=[163, 99], autouse=True)
-def kib(request, path):
-    if request.config.getoption("--emulate"):
-        emulator.use_gpu("A100" if request.param == 163 else "RTX 3090")
-    elif torch.cuda.get_device_properties(0).shared_memory_per_block_optin < request.param * 1024:
-        pytest.skip("the GPU has less shared memory")
-    C.limit_shared_memory(request.param * 1024)
-    C.limit_multiprocessors(1)  # so that neither keys nor groups are split
-    yield request.param
-    C.limit_shared_memory(0)
-    C.limit_multiprocessors(0)
-
-
 def test_causal_groups(device, uses, launches, kib, size, v_size):
     check(*qkv(device, BF16, 200, 270, size=size, v_size=v_size), causal=True, return_lse=True)
     names, fits = launches(), size < 256 or kib == 163
     assert "fwd_sm80" in names and ("generic_sm80" not in names) == fits and uses() == fits
+    assert names.under_eight_warps(kib) == []
 
 
 def test_packed_window_with_dropout(device, size, v_size):
@@ -58,3 +45,10 @@ def test_pages(device, size, v_size, queries):
     q, k, v = qkv(device, BF16, queries, 150, size=size, v_size=v_size)
     k, v, options = paged(k, v, [135], 16)
     check(q, k, v, causal=True, **options)
+
+
+def test_groups_that_outgrow_the_cache_are_split(device, launches, kib, size, v_size):
+    """Only the last queries see a key, which keeps this quick."""
+    q, k, v = qkv(device, BF16, 3100, 130, size=size, v_size=v_size, heads=4)
+    check(q, k, v, causal=True)
+    assert ("sum_parts" in launches()) == (size == 256 and kib == 163)

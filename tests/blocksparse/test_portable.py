@@ -34,13 +34,6 @@ def arithmetic(request):
     torch.set_float32_matmul_precision("highest")
 
 
-@pytest.fixture
-def one_multiprocessor():
-    C.limit_multiprocessors(1)
-    yield
-    C.limit_multiprocessors(0)
-
-
 def widths(names):
     found = (re.search(r"Shape<[^,]*, [^,]*, (\d+)", name) for name in names)
     return [int(match[1]) for match in found if match]
