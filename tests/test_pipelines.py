@@ -11,7 +11,7 @@ import torch
 
 import thinops
 from tests.accuracy import assert_accurate, compare
-from tests.attention.helpers import paged
+from tests.attention.helpers import paged, random_layout
 from tests.blocksparse.helpers import operands
 from tests.helpers import qkv
 from tests.nsa.helpers import any_indices, gates, noise
@@ -66,13 +66,31 @@ def test_attention(check, dtype, size, specialist):
     check(*functions, *inputs, specialist=specialist, on_hopper=files if dtype == BF16 else "")
 
 
-def test_attention_within_99_kb(check, path):
-    functions = (partial(f, causal=True) for f in (thinops.attention, attention.attention))
+@pytest.fixture
+def within_99_kb(path):
     C.limit_shared_memory(99 * 1024 if path == "sm80" else 0)
-    try:
-        check(*functions, *qkv("cpu", BF16, 140, size=128), specialist="fused-backward")
-    finally:
-        C.limit_shared_memory(0)
+    yield
+    C.limit_shared_memory(0)
+
+
+def test_attention_within_99_kb(check, within_99_kb):
+    functions = (partial(f, causal=True) for f in (thinops.attention, attention.attention))
+    check(*functions, *qkv("cpu", BF16, 140, size=128), specialist="fused-backward")
+
+
+def test_attention_with_sinks_and_no_lse(check):
+    def sinking(function):
+        return torch.no_grad()(lambda *xs: function(*xs[:3], sinks=xs[3], window=(40, 0)))
+
+    functions = map(sinking, (thinops.attention, attention.attention))
+    check(*functions, *qkv("cpu", BF16, 500), torch.randn(2), on_hopper="attention/fwd_sm90")
+
+
+def test_attention_with_a_layout_in_a_single_pass(check):
+    layout = random_layout(1, 270, 300, 16, 0.5)
+    functions = (partial(f, layout=layout) for f in (thinops.attention, attention.attention))
+    inputs = qkv("cpu", BF16, 270, 300)
+    check(*functions, *inputs, specialist="fused-backward", on_hopper="attention/bwd_sm90")
 
 
 def test_attention_with_split_keys_in_pages(check, device, launches):
@@ -123,6 +141,18 @@ def test_selection(check, dtype, tokens, rows, group, block, files):
     check(*functions, q, k, v, indices, specialist=specialist, noise=noise(dtype), on_hopper=files)
 
 
+@pytest.mark.parametrize("size", [128, 256])
+def test_selection_within_99_kb(check, within_99_kb, size):
+    """Unions, stragglers and dk each take a second warpgroup."""
+
+    def selecting(function):
+        return lambda q, k, v, indices: function(q, k, v, block_indices=indices)
+
+    q, k, v = qkv("cpu", BF16, 44, 2000, heads=16, size=size)
+    indices = any_indices(q, k, 2, 64) % 4
+    check(*map(selecting, (thinops.parallel_nsa, nsa.parallel_nsa)), q, k, v, indices)
+
+
 @pytest.mark.parametrize("rows", [1, 70])
 def test_all_branches(check, rows):
     """Top-k takes every block, so rounding cannot change its choice."""
@@ -148,7 +178,7 @@ def test_decoding_with_all_branches(check):
     [(BF16, 128, 1000, False), (BF16, 128, 1000, True), (FP32, 72, 200, False)],
     ids=str,
 )
-def test_the_indexer_s_loss(check, dtype, size, keys, dense):
+def test_the_indexer_s_loss(check, within_99_kb, dtype, size, keys, dense):
     """Top-k takes every block, so rounding cannot change its choice."""
 
     def through(ops):
@@ -172,6 +202,7 @@ def test_the_indexer_s_loss(check, dtype, size, keys, dense):
         ("sdd", 32, (256, 384), 1, 520, None),
         ("sdd", 16, (256, 512), 0.1, 520, "scattered-sdd"),
         ("dsd", 32, (96, 160), 0.7, 72, "small-tiles"),
+        ("dsd", 16, (64, 1024), 0.7, 40, "small-tiles"),
         ("dsd", 32, (96, 160), 0.7, 72, None),
     ],
     ids=str,
@@ -200,6 +231,13 @@ def test_block_sparse_products_in_fp32(check, precision, free):
         check(*functions, *(x.round() for x in inputs), specialist="wgmma-tf32", on_hopper=files)
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def test_a_small_sdd_in_fp32(check):
+    pattern = torch.rand(1, 3, 5) < 0.7
+    inputs = operands(pattern, 16, "sdd", (False, False, False), 1, 40, "cpu", FP32)
+    theirs = partial(blocksparse_reference.matmul, pattern=pattern, block=16, mode="sdd")
+    check(blocksparse.matmul(pattern, 16, "sdd"), theirs, *inputs, on_hopper="small_sdd_f32<2>")
 
 
 @pytest.mark.parametrize(("columns", "specialist"), [(5, None), (300, None), (5, "short-rows")])

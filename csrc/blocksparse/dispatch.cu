@@ -75,8 +75,17 @@ static bool is_small(const Product *p, double limit) {
   return p->numbers && depth >= 1 && depth <= SMALL_DEPTH && products <= limit;
 }
 
+// Only shallow ones can share their loads among four cells.
+static bool is_small_in_fp32(const Product *p) {
+  return is_small(p, p->b.shape[2] <= SHALLOW_DEPTH ? 8192 : 4096);
+}
+
 // TMA is slow to fetch a packed operand in blocks of 16.
 static bool small_tiles_pay(const Product *p, const Call *call) {
+  const int64_t depth = p->b.shape[2];
+  // A deep one multiplies absent blocks too, so the plan is faster where all panels are short.
+  if (depth > SMALL_DEPTH && !p->sampled && 2 * p->outline.longest * STEP_COLUMNS <= depth)
+    return false;
   return !is_small(p, p->sampled || p->plan.block > CELL ? 1024 : 8192) &&
          covering_tiles(p, SMALL_TILE_ROWS, SMALL_TILE_COLUMNS) <= call->multiprocessors;
 }
@@ -92,10 +101,10 @@ static bool scattering_pays(const Product *p, const Call *call) {
          (double)regions >= 0.85 * (double)round_up(regions, call->multiprocessors);
 }
 
-// Whether its copy of b is repaid, and its wide tiles are full and many enough.
+// Whether its copy of b is repaid, and its tiles are wide and many enough.
 static bool wgmma_tf32_pays(const Product *p, const Call *call) {
-  const int64_t tiles = p->sampled ? p->c.shape[0] * p->tile_counts[USUAL_WIDTH - 1]
-                                   : covering_tiles(p, PANEL_ROWS, 256);
+  const int64_t tiles =
+      p->sampled ? p->c.shape[0] * p->tile_counts[1] : covering_tiles(p, PANEL_ROWS, 128);
   return reads_of_b(p) >= 4 && p->b.shape[3] > 128 && 2 * tiles >= call->multiprocessors;
 }
 
@@ -113,12 +122,13 @@ static Kernel choose_kernel(const Product *p, const Call *call) {
   const bool hopper = has_feature(call, FEATURE_TMA | FEATURE_WGMMA) && within_tma_limits(&p->a) &&
                       within_tma_limits(&p->b) && within_tma_limits(&p->c);
   if (p->c.dtype == F32) {
-    if (p->sampled && !p->allow_tf32 && is_small(p, 12288)) return SMALL;
+    if (p->sampled && !p->allow_tf32 && is_small_in_fp32(p)) return SMALL;
     return hopper && p->allow_tf32 && use_specialist(WGMMA_TF32, wgmma_tf32_pays(p, call))
                ? TF32_ON_HOPPER
                : PORTABLE;
   }
-  if (hopper && is_small(p, INFINITY) && use_specialist(SMALL_TILES, small_tiles_pay(p, call)))
+  if (hopper && p->numbers && p->b.shape[2] <= SMALL_TILE_DEPTH &&
+      use_specialist(SMALL_TILES, small_tiles_pay(p, call)))
     return SMALL_ON_HOPPER;
   if (is_small(p, 8192)) return SMALL;
   if (!hopper || has_few_long_tiles(p, call)) return PORTABLE;

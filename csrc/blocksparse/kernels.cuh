@@ -11,8 +11,9 @@ namespace blocksparse {
 // one of their last two dimensions. On Hopper that goes for a dense result too.
 // The portable product also needs zeros after a line that ends within a vector.
 Status product_sm80(const Product *p, const Call *call);
-// With `numbers` and an inner axis of 1 to SMALL_DEPTH. In fp32 there is only the first, for sdd.
-enum { SMALL_DEPTH = 32 * CELL };
+// With `numbers`, and an inner axis of 1 to SMALL_DEPTH or to SMALL_TILE_DEPTH. In fp32 there is
+// only the first, for sdd.
+enum { SHALLOW_DEPTH = 16 * CELL, SMALL_DEPTH = 32 * CELL, SMALL_TILE_DEPTH = 64 * CELL };
 Status product_small_sm80(const Product *p, const Call *call);
 Status product_small_sm90(const Product *p, const Call *call);
 // For operands that TMA could address.

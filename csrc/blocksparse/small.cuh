@@ -32,6 +32,12 @@ DEVICE int find_cell(const SmallParams &p, int head, int row, int column) {
   return (((number << shift) + (row & within)) << shift) + (column & within);
 }
 
+// As find_cell, for a place that may lie outside the layout.
+DEVICE int cell_or_none(const SmallParams &p, int head, int row, int column) {
+  const bool inside = row >> p.block_shift < p.rows && column >> p.block_shift < p.columns;
+  return inside ? find_cell(p, head, row, column) : -1;
+}
+
 // `t` is [Z, H, E, K].
 static Matrix matrix_of(const Tensor *t, bool mn_major) {
   return {(const uint16_t *)t->data,        t->stride[0],     t->stride[1],

@@ -108,50 +108,75 @@ struct FloatParams {
   Tensor a, b;  // [Z, H, E, K]
 };
 
-// A thread makes one element, by FMA.
+// A block makes SIDE x SIDE cells, and a thread one element of each, by FMA. `row_cells` and
+// `column_cells` count such squares.
+template <int SIDE>
 static __global__ void __launch_bounds__(THREADS)
     small_sdd_f32(const __grid_constant__ FloatParams params) {
   const SmallParams &p = params.small;
   const uint32_t cell_row = blockIdx.x / p.column_cells, plane = cell_row / p.row_cells;
   const int z = plane / p.heads, head = plane % p.heads;
-  const int corner[2] = {(int)(cell_row % p.row_cells * CELL),
-                         (int)(blockIdx.x % p.column_cells * CELL)};
-  const int cell = find_cell(p, head, corner[0], corner[1]);
-  const int outer = threadIdx.x / CELL, inner = threadIdx.x % CELL;
-  auto *cells = (float(*)[2][CELL][CELL + 1]) dynamic_shared();  // [K / 16][operand][k][e]
+  const int corner[2] = {(int)(cell_row % p.row_cells * SIDE * CELL),
+                         (int)(blockIdx.x % p.column_cells * SIDE * CELL)};
+  int targets[SIDE * SIDE];
 #pragma unroll
-  for (int operand = 0; operand < 2; operand++) {
+  for (int i = 0; i < SIDE * SIDE; i++)
+    targets[i] = cell_or_none(p, head, corner[0] + i / SIDE * CELL, corner[1] + i % SIDE * CELL);
+  const int outer = threadIdx.x / CELL, inner = threadIdx.x % CELL;
+  // [K / 16][operand][k][e], with e counted through the cells first
+  auto *cells = (float(*)[2][CELL][CELL + 1][SIDE]) dynamic_shared();
+#pragma unroll
+  for (int n = 0; n < 2 * SIDE; n++) {
+    const int operand = n / SIDE, cell = n % SIDE;
     const Tensor &t = operand ? params.b : params.a;
     const int e = t.stride[3] == 1 ? outer : inner, k = t.stride[3] == 1 ? inner : outer;
-    const float *from = (const float *)t.data + offset_of(&t, z, head, corner[operand] + e);
+    const int64_t line = min64(corner[operand] + cell * CELL + e, t.shape[2] - 1);
+    const float *from = (const float *)t.data + offset_of(&t, z, head, line);
 #pragma unroll 1
     for (int i = 0; i * CELL < p.depth; i++) {
-      copy_async_word(shared_address(&cells[i][operand][k][e]), from + (i * CELL + k) * t.stride[3],
-                      i * CELL + k < p.depth);
+      copy_async_word(shared_address(&cells[i][operand][k][e][cell]),
+                      from + (i * CELL + k) * t.stride[3], i * CELL + k < p.depth);
     }
   }
   copy_async_commit();
   copy_async_wait<0>();
   __syncthreads();
-  if (cell < 0) return;
-  float total = 0;
+  float totals[SIDE * SIDE] = {};
 #pragma unroll 1
   for (int i = 0; i * CELL < p.depth; i++) {
-    float part = 0;
+    float parts[SIDE * SIDE] = {};
 #pragma unroll
-    for (int k = 0; k < CELL; k++) part += cells[i][0][k][outer] * cells[i][1][k][inner];
-    total += part;
+    for (int k = 0; k < CELL; k++) {
+#pragma unroll
+      for (int n = 0; n < SIDE * SIDE; n++)
+        parts[n] += cells[i][0][k][outer][n / SIDE] * cells[i][1][k][inner][n % SIDE];
+    }
+#pragma unroll
+    for (int n = 0; n < SIDE * SIDE; n++) totals[n] += parts[n];
   }
-  ((float *)p.c)[z * p.c_strides[0] + cell + outer * p.c_strides[2] + inner] = total;
+  float *to = (float *)p.c + z * p.c_strides[0] + outer * p.c_strides[2] + inner;
+#pragma unroll
+  for (int n = 0; n < SIDE * SIDE; n++) {
+    if (targets[n] >= 0) to[targets[n]] = totals[n];
+  }
+}
+
+template <int SIDE>
+static Status launch_sdd_f32(const Product *product, SmallParams p, const Call *call) {
+  p.row_cells = (uint32_t)ceil_div(p.row_cells, SIDE);
+  p.column_cells = (uint32_t)ceil_div(p.column_cells, SIDE);
+  const Grid grid = {product->c.shape[0] * p.heads * p.row_cells * p.column_cells, THREADS,
+                     (int)(ceil_div(p.depth, CELL) * sizeof(float[2][CELL][CELL + 1][SIDE]))};
+  return launch<small_sdd_f32<SIDE>>(call, grid,
+                                     FloatParams{p, product->a, transposed(product->b, 2, 3)});
 }
 
 Status product_small_sm80(const Product *product, const Call *call) {
   const SmallParams p = small_params(product);
   const int64_t cells = product->c.shape[0] * p.heads * p.row_cells * p.column_cells;
   if (product->c.dtype == F32) {
-    const int bytes = (int)ceil_div(p.depth, CELL) * 2 * CELL * (CELL + 1) * sizeof(float);
-    return launch<small_sdd_f32>(call, {cells, THREADS, bytes},
-                                 FloatParams{p, product->a, transposed(product->b, 2, 3)});
+    const bool squares = p.depth <= SHALLOW_DEPTH && cells > 2 * call->multiprocessors;
+    return (squares ? launch_sdd_f32<2> : launch_sdd_f32<1>)(product, p, call);
   }
   const Grid grid = {cells, THREADS, (int)max64(ceil_div(p.depth, CELL), WARPS) * 2 * CELL_BYTES};
   return WITH_HALF_TYPE(product->c.dtype, launch<small_product<T>>(call, grid, p));

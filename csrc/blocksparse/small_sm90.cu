@@ -1,7 +1,8 @@
 // Products on Hopper that have at most one tile of 64 x 32 for each multiprocessor.
 //
-// As in small_sm80.cu there is no plan to follow. A warpgroup requests the whole inner axis at
-// once, by TMA, and multiplies each 64 of it as it arrives.
+// As in small_sm80.cu there is no plan to follow. A block requests the whole inner axis at once, by
+// TMA, and multiplies each 64 of it as it arrives. Products into the same sums wait for each other,
+// so along a deep axis two warpgroups take the stages in turn.
 #include "blocksparse/operands_sm90.cuh"
 #include "blocksparse/small.cuh"
 #include "cuda/divisor.cuh"
@@ -12,8 +13,9 @@
 
 namespace blocksparse {
 
-constexpr int ROWS = SMALL_TILE_ROWS, COLUMNS = SMALL_TILE_COLUMNS, THREADS = 128;
-constexpr int MAX_STAGES = SMALL_DEPTH / DEPTH, STAGE_THREADS = THREADS / MAX_STAGES;
+constexpr int ROWS = SMALL_TILE_ROWS, COLUMNS = SMALL_TILE_COLUMNS, WARPGROUP = 128;
+constexpr int STAGE_THREADS = 16;
+static_assert(SMALL_TILE_DEPTH / DEPTH * STAGE_THREADS <= 2 * WARPGROUP, "a thread for each box");
 constexpr int A_BYTES = ROWS * DEPTH * 2, STAGE_BYTES = A_BYTES + COLUMNS * DEPTH * 2;
 
 struct SmallTileParams {
@@ -35,12 +37,6 @@ DEVICE TileCorner find_corner(const SmallTileParams &p) {
   const int z = divide(plane, p.heads);
   return {z, plane - z * (int)p.heads.value, (tile_row - plane * (int)p.tile_rows.value) * ROWS,
           ((int)blockIdx.x - tile_row * (int)p.tile_columns.value) * COLUMNS};
-}
-
-// As find_cell, for a place that may lie outside the layout.
-DEVICE int cell_or_none(const SmallParams &p, int head, int row, int column) {
-  const bool inside = row >> p.block_shift < p.rows && column >> p.block_shift < p.columns;
-  return inside ? find_cell(p, head, row, column) : -1;
 }
 
 // TMA is slow to fetch blocks of 16, so the warp copies those that its lanes have found.
@@ -111,8 +107,21 @@ DEVICE void find_targets(const SmallParams &p, TileCorner at, uint16_t *(&target
   }
 }
 
-template <typename T, bool A_MN_MAJOR, bool B_MN_MAJOR>
-static __global__ void __launch_bounds__(THREADS)
+// Adds the second warpgroup's sums to the first's. They pass through stage 1, which only it read.
+DEVICE void join_sums(float (&sums)[COLUMNS / 2]) {
+  float *parts = (float *)(dynamic_shared() + STAGE_BYTES) + threadIdx.x % WARPGROUP;
+  if (threadIdx.x >= WARPGROUP) {
+    named_barrier_sync(1, WARPGROUP);
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 2; i++) parts[i * WARPGROUP] = sums[i];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < COLUMNS / 2; i++) sums[i] += parts[i * WARPGROUP];
+}
+
+template <typename T, int WARPGROUPS, bool A_MN_MAJOR, bool B_MN_MAJOR>
+static __global__ void __launch_bounds__(WARPGROUPS *WARPGROUP)
     small_tile(const __grid_constant__ SmallTileParams p) {
   if (threadIdx.x == 0) prefetch_tensor_map(&p.a), prefetch_tensor_map(&p.b);
   const TileCorner at = find_corner(p);
@@ -132,7 +141,8 @@ static __global__ void __launch_bounds__(THREADS)
   const uint64_t b = descriptor_of(p.b_tiling, shared + A_BYTES);
   hold_registers(sums);
 #pragma unroll 1
-  for (int stage = 0; stage < p.stages; stage++) {
+  for (int stage = WARPGROUPS > 1 ? uniform_warp_index() / 4 : 0; stage < p.stages;
+       stage += WARPGROUPS) {
     mbarrier_wait(barriers + 8 * stage, 0);
     wgmma_fence();
 #pragma unroll
@@ -145,6 +155,8 @@ static __global__ void __launch_bounds__(THREADS)
   }
   wgmma_wait<0>();
   hold_registers(sums);
+  if (WARPGROUPS > 1) join_sums(sums);
+  if (threadIdx.x >= WARPGROUP) return;
 
 #pragma unroll
   for (int i = 0; i < COLUMNS / 2; i += 2) {
@@ -167,14 +179,19 @@ Status product_small_sm90(const Product *product, const Call *call) {
   p.stages = (int)ceil_div(s.depth, DEPTH);
   TRY((s.sampled ? map_matrix : map_packed)(&p.a, &product->a, side, side));
   TRY(map_matrix(&p.b, &product->b, DEPTH, COLUMNS));
-  const Grid grid = {covering_tiles(product, ROWS, COLUMNS), THREADS, p.stages * (STAGE_BYTES + 8)};
+  const bool deep = p.stages * STAGE_THREADS > WARPGROUP;
+  const Grid grid = {covering_tiles(product, ROWS, COLUMNS), (1 + deep) * WARPGROUP,
+                     p.stages * (STAGE_BYTES + 8)};
   p.copied = side == CELL;
   p.pairs =
       s.c_strides[3] == 1 &&
       ((uintptr_t)s.c / 2 | s.c_strides[0] | s.c_strides[1] | s.c_strides[2] | s.b.extent) % 2 == 0;
-  return WITH_HALF_TYPE(product->c.dtype,
-                        WITH_MAJORS(s.a.mn_major, s.b.mn_major,
-                                    launch<small_tile<T, A_MN_MAJOR, B_MN_MAJOR>>(call, grid, p)));
+  return WITH_HALF_TYPE(
+      product->c.dtype,
+      WITH_MAJORS(
+          s.a.mn_major, s.b.mn_major,
+          WITH_CONSTANT(WARPGROUPS, deep, 2, 1,
+                        launch<small_tile<T, WARPGROUPS, A_MN_MAJOR, B_MN_MAJOR>>(call, grid, p))));
 }
 
 }  // namespace blocksparse

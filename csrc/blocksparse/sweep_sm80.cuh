@@ -45,9 +45,11 @@ DEVICE OutputTile find_output(const ProductParams &p, int width) {
           range_within(part * p.part_steps, p.part_steps ? p.part_steps : depth, depth)};
 }
 
-// A wide B is copied as two tiles.
+// A wide B is copied as several tiles.
 template <typename S>
-constexpr int B_EXTENT = S::N < PANEL_ROWS ? S::N : PANEL_ROWS;
+constexpr int B_EXTENT = S::N % PANEL_ROWS == 0 ? PANEL_ROWS
+                         : S::N < 64            ? S::N
+                                                : 64;
 template <typename S>
 constexpr int OPERAND_TILES = 1 + S::N / B_EXTENT<S>;
 template <typename S>
@@ -86,7 +88,7 @@ DEVICE Gather<S> begin_gather(const ProductParams &p, const OutputTile &output) 
   g.sources[0] = source_at<T, S::A_MN_MAJOR>(p.a, output.z, output.head, row, a.k);
 #pragma unroll
   for (int i = 1; i < OPERAND_TILES<S>; i++) {
-    int64_t column = output.first_column + (i - 1) * PANEL_ROWS + b.e;
+    int64_t column = output.first_column + (i - 1) * B_EXTENT<S> + b.e;
     if (p.tiles) {
       const uint32_t n = column, step = n / STEP_COLUMNS;
       column =
@@ -178,11 +180,12 @@ DEVICE void copy_tile(const ProductParams &p, const Sweep &sweep, const Gather<S
                                                     : cell);
   } else {
     const uint32_t line = min((uint32_t)read.line, (uint32_t)p.b.cells);
-    copy_lines<B_EXTENT<S>, S::B_MN_MAJOR, S::WGMMA>(to + g.places[1] + tile * A_BYTES, g.k[1], p.b,
-                                                     g.sources[tile],
-                                                     past      ? p.b.cells + 1
-                                                     : p.tiles ? counted
-                                                               : line);
+    copy_lines<B_EXTENT<S>, S::B_MN_MAJOR, S::WGMMA>(
+        to + g.places[1] + A_BYTES + (tile - 1) * B_EXTENT<S> * LINE_BYTES, g.k[1], p.b,
+        g.sources[tile],
+        past      ? p.b.cells + 1
+        : p.tiles ? counted
+                  : line);
   }
 }
 
@@ -221,12 +224,15 @@ static inline int64_t longest_sweep(const Product *p) {
                     : clamp64(p->outline.longest, 0, p->plan.step_count);
 }
 
+static inline double mean_sweep(const Product *p) {
+  return p->sampled ? (double)longest_sweep(p) : (double)p->plan.step_count / p->plan.panel_count;
+}
+
 // In products of a step by one column. A tile costs `overhead` steps to start and to end.
 static inline double tiled_time(const Product *p, const Call *call, int width, double overhead) {
   const double longest = (double)longest_sweep(p), tiles = (double)count_tiles(p, width);
-  const double mean = p->sampled ? longest : (double)p->plan.step_count / p->plan.panel_count;
   const double rounds = ceil(tiles / call->multiprocessors);
-  return width * fmax(rounds * (mean + overhead), longest + overhead);
+  return width * fmax(rounds * (mean_sweep(p) + overhead), longest + overhead);
 }
 
 static inline bool is_left_mn_major(const Product *p) {

@@ -2,14 +2,14 @@
 //
 // For TF32, wgmma neither rounds nor transposes what it reads from shared memory. So a first kernel
 // makes a rounded, K-major copy of b, and a passes through registers. Each warp has 16 rows of a
-// tile of 128 x 256. One stage is multiplied while the next is read, and two more are on their way.
+// tile of 128 x N. One stage is multiplied while the next is read, and two more are on their way.
 #include "blocksparse/epilogue_sm80.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace blocksparse {
 
-constexpr int WIDTH = 256, STAGES = 4, AHEAD = STAGES - 2, SIDE = 64;
+constexpr int STAGES = 4, AHEAD = STAGES - 2, SIDE = 64;
 
 struct RoundParams {
   Tensor to, from;  // [Z, H, N, K]; the rows of `to` are padded with zeros
@@ -49,14 +49,14 @@ static __global__ void __launch_bounds__(WARPS * 32)
 template <typename S>
 static __global__ void __launch_bounds__(WARPS * 32, 1)
     tf32_kernel(const __grid_constant__ ProductParams p) {
-  const OutputTile output = find_output(p, WIDTH);
+  const OutputTile output = find_output(p, S::N);
   const int targets = find_target<S>(p, output);
   const uint32_t ring = shared_address(dynamic_shared());
   const Sweep sweep = begin_sweep<S>(p, output, AHEAD);
   const Gather<S> gather = begin_gather<S>(p, output);
   fill_ring(p, sweep, gather);
   const uint32_t offset = settled(fragment_offset<float, S::A_MN_MAJOR, true>(warp_row<S>()));
-  float sums[WIDTH / 2] = {};
+  float sums[S::N / 2] = {};
   uint32_t a[STEP_STAGES<S>][SLICES][1][4];
   hold_registers(sums);
 #pragma unroll 1
@@ -76,7 +76,7 @@ static __global__ void __launch_bounds__(WARPS * 32, 1)
       wgmma_fence();
 #pragma unroll
       for (int slice = 0; slice < SLICES; slice++)
-        wgmma_tf32(sums, a[i][slice][0], matrix_descriptor(full + A_BYTES + 32 * slice));
+        wgmma_tf32<S::N>(sums, a[i][slice][0], matrix_descriptor(full + A_BYTES + 32 * slice));
       wgmma_commit();
       copy_step<S>(p, sweep, stage + 2 * AHEAD);
 #pragma unroll
@@ -93,20 +93,43 @@ static __global__ void __launch_bounds__(WARPS * 32, 1)
   copy_async_wait<0>();
 }
 
+template <int N>
+static Status launch_tiles(const Product *product, const Tensor &rounded, const Call *call) {
+  ProductParams p;
+  TRY(plan_tiles(product, N, &p));
+  p.b = dense_matrix(rounded, false), p.stages = STAGES;
+  const Grid grid = {count_tiles(product, N), WARPS * 32, shared_bytes(N, STAGES)};
+  return WITH_BOOL(
+      A_MN_MAJOR, is_left_mn_major(product),
+      launch<tf32_kernel<Shape<float, BY_WGMMA, N, A_MN_MAJOR, false>>>(call, grid, p));
+}
+
+// The multiprocessors share the steps, but those without a tile in the last round lose the time of
+// a shortest one. A step is bound by L2, so a narrow one saves less than its share.
+static double estimated_time(const Product *p, const Call *call, int width) {
+  constexpr double OVERHEAD = 2;  // steps, to start and to end a tile
+  const int64_t tiles = count_tiles(p, width),
+                idle = round_up(tiles, call->multiprocessors) - tiles;
+  const double longest = (double)longest_sweep(p) + OVERHEAD;
+  const double shortest = p->sampled ? longest : (double)p->outline.shortest + OVERHEAD;
+  const double steps = (double)tiles * (mean_sweep(p) + OVERHEAD) + (double)idle * shortest;
+  return fmax(steps / call->multiprocessors, longest) * (200 + width);
+}
+
 Status product_tf32_sm90(const Product *product, const Call *call) {
-  if (count_tiles(product, WIDTH) == 0) return OK;
+  if (count_tiles(product, 256) == 0) return OK;
   const Tensor b = transposed(product->b, 2, 3);
   const int64_t columns = ceil_div(b.shape[3], SIDE), rows = ceil_div(b.shape[2], SIDE);
   RoundParams round = {{}, b, make_divisor(columns), make_divisor(rows), make_divisor(b.shape[1])};
   TRY(scratch_tensor(call, F32, 4, b.shape, &round.to));
   TRY(launch<round_operand>(call, {b.shape[0] * b.shape[1] * rows * columns, WARPS * 32}, round));
-  ProductParams p;
-  TRY(plan_tiles(product, WIDTH, &p));
-  p.b = dense_matrix(round.to, false), p.stages = STAGES;
-  const Grid grid = {count_tiles(product, WIDTH), WARPS * 32, shared_bytes(WIDTH, STAGES)};
-  return WITH_BOOL(
-      A_MN_MAJOR, is_left_mn_major(product),
-      launch<tf32_kernel<Shape<float, BY_WGMMA, WIDTH, A_MN_MAJOR, false>>>(call, grid, p));
+  int width = 256;
+  for (int other = 192; other >= 128; other -= 64) {
+    if (estimated_time(product, call, other) < estimated_time(product, call, width)) width = other;
+  }
+  return (width == 256   ? launch_tiles<256>
+          : width == 192 ? launch_tiles<192>
+                         : launch_tiles<128>)(product, round.to, call);
 }
 
 }  // namespace blocksparse

@@ -236,3 +236,10 @@ def test_offsets_past_2_to_the_31(path, mode):
 def test_a_small_sdd_in_fp32(path, device, launches, small, flags, block, inner):
     assert_exact(random_pattern(2, 3, 4), block, "sdd", flags, 2, inner, device, torch.float)
     assert path == "cpu" or ("small_sdd_f32" in launches()) == small
+
+
+@pytest.mark.parametrize("flags", TRANSPOSES, ids=flags_id)
+def test_a_small_sdd_in_squares_of_cells(path, device, launches, one_multiprocessor, small, flags):
+    """The layout ends within a square."""
+    assert_exact(random_pattern(2, 3, 5), 16, "sdd", flags, 2, 45, device, torch.float)
+    assert path == "cpu" or ("small_sdd_f32<2>" in launches()) == small

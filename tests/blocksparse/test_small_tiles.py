@@ -67,3 +67,14 @@ def test_strides(device, uses, mode, striding):
     out = restride(torch.zeros_like(expected), striding)
     assert torch.equal(op(*(restride(x, striding) for x in inputs), out=out), expected)
     assert uses() == 2
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("block", BLOCKS[:3])
+@pytest.mark.parametrize("depth", [576, 1024])
+def test_two_warpgroups_share_a_deep_axis(device, uses, mode, block, depth):
+    pattern = random_pattern(2, 64 // block, (128 if mode == "sdd" else depth) // block)
+    pattern = pattern.mT.contiguous() if mode == "dds" else pattern
+    free = depth - 3 if mode == "sdd" else 40
+    assert_exact(pattern, block, mode, (False, False, False), 1, free, device)
+    assert uses() == 1

@@ -60,3 +60,11 @@ def test_it_needs_the_switch(device, uses):
     torch.set_float32_matmul_precision("highest")
     assert_exact(random_pattern(1, 3, 3), 32, "dsd", PLAIN, 1, 40, device, torch.float)
     assert uses() == 0
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("width", [128, 192, 256])
+def test_each_width(device, uses, launches, one_multiprocessor, mode, width):
+    pattern = torch.ones(1, 2, width // 64 if mode == "sdd" else 2, dtype=torch.bool)
+    assert_exact(pattern, 64, mode, PLAIN, 1, width - 5, device, torch.float)
+    assert any("tf32_kernel" in name and f", {width}," in name for name in launches())

@@ -98,6 +98,13 @@ DEVICE void claim_registers() {
   if constexpr (N == n && is_f16<T>) WGMMA_REGISTERS_AS("f16", n, __VA_ARGS__); \
   if constexpr (N == n && !is_f16<T>) WGMMA_REGISTERS_AS("bf16", n, __VA_ARGS__);
 
+#define WGMMA_TF32_SHAPE(n, i0, i1, i2, i3, i4, i5, i6) \
+  if constexpr (N == n) \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k8.f32.tf32.tf32 {" WGMMA_NAMES_N##n \
+                 "}, {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", 1, 1, 1;" \
+                 : WGMMA_D_N##n \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+
 #define WGMMA_MATCHES(n, ...) N == n ||
 // clang-format on
 
@@ -116,11 +123,9 @@ DEVICE void wgmma_registers(float *d, const uint32_t *a, uint64_t b, bool accumu
   WGMMA_SHAPES(WGMMA_REGISTERS)
 }
 
-// The same for N = 256 and a depth of 8 in TF32, with `a` as in tf32.cuh. The rows of B run along
-// N.
+// The same for a depth of 8 in TF32, with `a` as in tf32.cuh. The rows of B run along N.
+template <int N>
 DEVICE void wgmma_tf32(float *d, const uint32_t *a, uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n256k8.f32.tf32.tf32 {" WGMMA_NAMES_N256
-               "}, {%128, %129, %130, %131}, %132, 1, 1, 1;"
-               : WGMMA_D_N256
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  static_assert(WGMMA_SHAPES(WGMMA_MATCHES) false, "no such shape");
+  WGMMA_SHAPES(WGMMA_TF32_SHAPE)
 }

@@ -28,6 +28,7 @@ DEVICE void wgmma_registers(float *d, const uint32_t *a, uint64_t b, bool accumu
   emulator::wgmma({is_f16<T>, false, TRANS_B, accumulate, N, d, a, 0, b});
 }
 
+template <int N>
 DEVICE void wgmma_tf32(float *d, const uint32_t *a, uint64_t b) {
-  emulator::wgmma({false, false, false, true, 256, d, a, 0, b, true});
+  emulator::wgmma({false, false, false, true, N, d, a, 0, b, true});
 }
