@@ -35,7 +35,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--peers", default="", metavar="REGEX", help="the peers that match, or 'none'")
     add("--budget", type=float, default=50, metavar="MS", help="time per measurement (default: 50)")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--shared-memory", type=int, default=0, metavar="KB", help="as on a GPU with only so much")
+    add("--shared-memory", type=int, choices=[99, 163], help="the portable kernels, in so many KB")
     add("--save", type=Path, metavar="FOLDER", help="write FAMILY.csv there")
     add("--plots", action="store_true", help="with --save, draw charts too (needs matplotlib)")
     options = parser.parse_args(arguments)
@@ -71,7 +71,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print("Ratios are speeds: above 1, thinops is faster. Memory is the peak above the inputs.")
     selection = {"only": options.only, "passes": options.passes, "peers": options.peers}
     failed = []
-    C.limit_shared_memory(options.shared_memory * 1024)
+    if options.shared_memory and on_gpu:
+        C.configure("sm80", False)
+        C.limit_shared_memory(options.shared_memory * 1024)
     # Graphs cannot be captured on the default stream, and autograd remembers a tensor's stream.
     with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
         bench = Bench(options.device, budget_ms=options.budget, **selection)
