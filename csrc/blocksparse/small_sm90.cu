@@ -107,14 +107,12 @@ DEVICE void find_targets(const SmallParams &p, TileCorner at, uint16_t *(&target
   }
 }
 
-// Adds the second warpgroup's sums to the first's. They pass through stage 1, which only it read.
+// Adds the second warpgroup's sums to the first's, through the first stage.
 DEVICE void join_sums(float (&sums)[COLUMNS / 2]) {
-  float *parts = (float *)(dynamic_shared() + STAGE_BYTES) + threadIdx.x % WARPGROUP;
-  if (threadIdx.x >= WARPGROUP) {
-    named_barrier_sync(1, WARPGROUP);
+  float *parts = (float *)dynamic_shared() + threadIdx.x % WARPGROUP;
+  __syncthreads();
 #pragma unroll
-    for (int i = 0; i < COLUMNS / 2; i++) parts[i * WARPGROUP] = sums[i];
-  }
+  for (int i = 0; i < COLUMNS / 2 && threadIdx.x >= WARPGROUP; i++) parts[i * WARPGROUP] = sums[i];
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < COLUMNS / 2; i++) sums[i] += parts[i * WARPGROUP];

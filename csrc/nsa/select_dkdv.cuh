@@ -122,7 +122,9 @@ DEVICE void sweep_item(const Plan &plan, const WorkItem &item, QuerySlab slab, i
   const int stream = STREAMS > 1 ? uniform_warp_index() / 4 : 0;
   const bool gathers = STREAMS == Memory::WARPGROUPS || sweep == 0;
   RowCursor cursor = start_rows(plan, item, stream * ROWS + own_row<ROWS>());
-  const int tiles = ((cursor.rows + ROWS - 1) / ROWS + STREAMS - 1 - stream) / STREAMS;
+  // Both streams take as many tiles. racecheck reports races where warps pass unequal numbers of
+  // barriers.
+  const int tiles = (cursor.rows + STREAMS * ROWS - 1) / (STREAMS * ROWS);
   const auto gather = [&](int tile) {
     if (tile == tiles || !gathers) return;
     const GatheredRow row = next_row<ROWS>(plan, cursor, STREAMS);
