@@ -228,8 +228,8 @@ def run(bench: Bench) -> None:
     rows, small = grid(("dense", "tril"), (1024, 6144)), grid(("tril",), (256,))
     for case in bench.cases("softmax", gpu=rows, cpu=small):
         softmax(bench, case, triton)
-    causal, small = grid(("tril",), (2048, 4096), MODES)[1::4], grid(("tril",), (256,), MODES)[:1]
-    bench.run_cases("tf32", tf32_product, gpu=causal, cpu=small)
+    causal = grid(("tril",), (2048, 3072, 4096), MODES)[1::4]
+    bench.run_cases("tf32", tf32_product, gpu=causal, cpu=grid(("tril",), (256,), MODES)[:1])
     birds: list[Case] = [{"B": b, "H": 12, "T": 4096, "block": n} for b in (1, 4) for n in (16, 64)]
     bench.run_cases("bigbird", bigbird_softmax, gpu=birds, cpu=[{**birds[0], "H": 1, "T": 256}])
     plans = [

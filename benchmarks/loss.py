@@ -23,9 +23,9 @@ REFERENCE_ROWS = 2048
 TURNS = 3
 
 
-@functools.cache
-def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return torch.compile(function, dynamic=False)
+def compiled(function: Callable[..., Tensor], *inputs: Tensor | None) -> Loss:
+    torch.compiler.reset()  # or the limit on recompiling would leave later cases in eager mode
+    return functools.partial(torch.compile(function, dynamic=False), *inputs)
 
 
 def eager_loss(logits: Tensor, target: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def on_logits(bench: Bench, case: Case) -> None:
     ours = functools.partial(thinops.cross_entropy, logits, target)
     peers: Losses = {
         "eager": lambda: eager_loss(logits, target),
-        "torch.compile": (lambda: compiled(eager_loss)(logits, target)) if bench.on_gpu else None,
+        "torch.compile": compiled(eager_loss, logits, target) if bench.on_gpu else None,
         "fla": fla and (lambda: fla.FusedCrossEntropyLoss()(logits, target)),
         "quack": quack and (lambda: quack.cross_entropy(logits, target)),
     }
@@ -127,7 +127,7 @@ def linear_peers(
     inputs = x, target, weight, bias
     peers: Losses = {"eager": lambda: eager_linear_loss(*inputs)}
     if bench.on_gpu:
-        peers["torch.compile"] = lambda: compiled(eager_linear_loss)(*inputs)
+        peers["torch.compile"] = compiled(eager_linear_loss, *inputs)
     if plain and fla:
         fused = functools.partial(fla.fused_linear_cross_entropy_loss, *inputs)
         criterion = plain.FusedCrossEntropyLoss()
