@@ -73,9 +73,10 @@ def within_99_kb(path):
     C.limit_shared_memory(0)
 
 
-def test_attention_within_99_kb(check, within_99_kb):
+@pytest.mark.parametrize("size", [128, 256])
+def test_attention_within_99_kb(check, within_99_kb, size):
     functions = (partial(f, causal=True) for f in (thinops.attention, attention.attention))
-    check(*functions, *qkv("cpu", BF16, 140, size=128), specialist="fused-backward")
+    check(*functions, *qkv("cpu", BF16, 140, size=size), specialist="fused-backward")
 
 
 def test_attention_with_sinks_and_no_lse(check):

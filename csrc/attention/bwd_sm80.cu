@@ -1,7 +1,7 @@
 // The backward on any GPU, in fp16 or bf16, for head sizes up to 256: BWD_DKDV, which in a single
 // pass also adds each step's dS k to fp32 sums of dq. A last kernel rounds those.
 //
-// A step has two halves. In the first, each of eight warps forms 32 columns of S' and dP' for some
+// A step has two halves. In the first, each of eight warps forms a part of S' and dP' for some
 // keys, and leaves P' and dS' in shared memory. So the second can cut its products into the parts
 // that take the fewest loads: four warps hold dk, four hold dv, and all share dq.
 #include "attention/dispatch_sm80.cuh"
@@ -12,11 +12,13 @@
 namespace attention {
 
 constexpr Pass PASS = BWD_DKDV;
-constexpr int WARPS = 8, PART = 32;  // the columns of a step that a warp differentiates
+constexpr int WARPS = 8;
 
 template <int K_, int V_, int ROWS_, int COLUMNS_, int STAGES_>
 struct BackwardShape {
   static constexpr int K = K_, V = V_, ROWS = ROWS_, COLUMNS = COLUMNS_, STAGES = STAGES_;
+  // The columns of a step that a warp differentiates.
+  static constexpr int PART = ROWS * COLUMNS < WARPS * 16 * 32 ? 16 : 32;
   static constexpr int PARTS = COLUMNS / PART, SCORE_FRAGMENTS = ROWS / 16 * PARTS / WARPS;
   // How many warps stand side by side: of the four that hold dk or dv, and of all in dq.
   static constexpr int STRIPS = K < 128 ? 1 : K < 256 ? 2 : 4, KEY_FRAGMENTS = ROWS / 64 * STRIPS;
@@ -24,17 +26,21 @@ struct BackwardShape {
   static constexpr int DQ_WIDTH = (K + 63) / 64 * 64 / DQ_STRIPS;
   // A lane's elements of dq, and how many of them cannot wait in registers for the next step.
   static constexpr int DQ_COUNT = DQ_FRAGMENTS * DQ_WIDTH / 2;
-  static constexpr int AT_ONCE = K == 256 ? 48 : 0;
+  static constexpr int AT_ONCE = K == 256 ? DQ_COUNT - 16 : 0;
+  // To fit in 99 KB, the last columns of v move to registers and leave their place to the scores.
+  static constexpr int HELD = V == 256 && COLUMNS == 32 ? 64 : 0;
   using Scores = SharedTile<ROWS, COLUMNS>;
   struct Shared {
-    char resident[ROWS * (K + V) * 2], streamed[STAGES][COLUMNS * (K + V) * 2];
+    char resident[ROWS * (K + V - HELD) * 2];
     char scores[2][Scores::BYTES];  // dS' and P'
+    char streamed[STAGES][COLUMNS * (K + V) * 2];
     float statistics[STAGES][PARTS][2 * PART];
     Source sources[4];  // q, do, lse and delta, of head 0
     int64_t head_strides[4];
     unsigned first_cell;
     WorkTile tile;
   };
+  static_assert(ROWS * HELD * 2 <= 2 * Scores::BYTES, "v must end before the streamed tiles");
 };
 
 // 16 x 16 sums of dq, in the order in which a warp's lanes hold them.
@@ -70,6 +76,12 @@ DEVICE SharedTile<ROWS, WIDTH> operand_tile(const char *side, int operand) {
   return {shared_address(side) + operand * ROWS * S::K * 2};
 }
 
+// The same from a row on.
+template <typename S, int ROWS, int WIDTH>
+DEVICE Factor<SharedTile<ROWS, WIDTH>> factor_of(const char *side, int operand, int row) {
+  return {operand_tile<S, ROWS, WIDTH>(side, operand), row};
+}
+
 // Runs the statement with WIDTH as that of the operand.
 #define WITH_OPERAND_WIDTH(operand, ...) \
   WITH_CONSTANT(WIDTH, S::K == S::V || (operand) == 0, S::K, S::V, __VA_ARGS__)
@@ -78,7 +90,7 @@ DEVICE SharedTile<ROWS, WIDTH> operand_tile(const char *side, int operand) {
 template <typename S>
 DEVICE Step part_of(Step step, int part) {
   if (S::PARTS == 1) return step;
-  const int lane = part * PART / 4 + lane_index() % (PART / 4);
+  const int lane = part * S::PART / 4 + lane_index() % (S::PART / 4);
   step.start = __shfl_sync(ALL_LANES, step.start, lane);
   step.warps = __shfl_sync(ALL_LANES, step.warps, lane);
   return step;
@@ -117,7 +129,7 @@ DEVICE void fetch_keys(const Params &p, const WorkTile &t, char *to, int warp) {
 
 template <typename S>
 DEVICE void fetch_step(typename S::Shared &shared, const Step &step, int stage, int warp) {
-  constexpr int SHARE = S::COLUMNS / 4, RUN = SHARE < CELL ? SHARE : CELL;
+  constexpr int PART = S::PART, SHARE = S::COLUMNS / 4, RUN = SHARE < CELL ? SHARE : CELL;
   const auto of_head = [&](int index) {
     Source source = shared.sources[index];
     source.first += (unsigned)step.head * shared.head_strides[index];
@@ -146,42 +158,64 @@ DEVICE void fetch_step(typename S::Shared &shared, const Step &step, int stage, 
 }
 
 // Rounds fragments into a tile, from (row, column) on.
-template <typename T, typename Tile, int M>
-DEVICE void store_scores(char *tile, int row, int column, const float (&x)[M][PART / 2]) {
+template <typename T, typename Tile, int M, int COUNT>
+DEVICE void store_scores(char *tile, int row, int column, const float (&x)[M][COUNT]) {
   const unsigned lane = lane_index();
   const uint32_t first = vector_offset<Tile>(row + lane / 4, column / 8U) + lane % 4 * 4;
 #pragma unroll
   for (int m = 0; m < M; m++) {
 #pragma unroll
-    for (int i = 0; i < PART / 2; i += 2) {
+    for (int i = 0; i < COUNT; i += 2) {
       char *rows = tile + (16 * m + 8 * fragment_half(i)) * Tile::ROW_BYTES;
       *(uint32_t *)(rows + (first ^ i / 4 * 16)) = pack_pair<T>(x[m][i], x[m][i + 1]);
     }
   }
 }
 
+template <typename S>
+DEVICE int first_score_fragment(int warp) {
+  return warp / (unsigned)S::PARTS * S::SCORE_FRAGMENTS;
+}
+
+// The HELD columns of v for a warp's scores.
+template <typename S>
+struct HeldValues {
+  uint32_t slices[S::HELD ? S::HELD / 16 : 1][S::SCORE_FRAGMENTS][4];
+};
+
+template <typename S>
+DEVICE void hold_values(typename S::Shared &shared, int warp, HeldValues<S> *held) {
+  const auto v =
+      factor_of<S, S::ROWS, S::V>(shared.resident, 1, 16 * first_score_fragment<S>(warp));
+  copy_async_wait<0>();
+  __syncthreads();
+#pragma unroll
+  for (int n = 0; n < S::HELD / 16; n++)
+    load_slice<ALONG>(held->slices[n], v, S::V - S::HELD + 16 * n);
+}
+
 // The first half of a step.
 template <typename T, typename S>
-DEVICE void share_scores(const Params &p, typename S::Shared &shared, const Step &step, int stage,
-                         int warp) {
-  constexpr int M = S::SCORE_FRAGMENTS, COUNT = PART / 2;
-  const int part = warp % (unsigned)S::PARTS, fragment = warp / (unsigned)S::PARTS * M;
+DEVICE void share_scores(const Params &p, typename S::Shared &shared, const HeldValues<S> &held,
+                         const Step &step, int stage, int warp) {
+  constexpr int M = S::SCORE_FRAGMENTS, PART = S::PART, COUNT = PART / 2;
+  const int part = warp % (unsigned)S::PARTS, fragment = first_score_fragment<S>(warp);
   const Statistics stats = {{}, shared.statistics[stage][part]};
   const bool special = (step.flags & SPECIAL) | has_large_lse<PASS, COUNT>(p, stats);
   float s[M][COUNT], dp[M][COUNT];
-  const auto form = [&](auto &product, auto keys, auto queries) {
-    multiply<T, ALONG, decltype(keys)::WIDTH>(product, Factor<decltype(keys)>{keys, 16 * fragment},
-                                              Factor<decltype(queries)>{queries, PART * part});
-  };
   const auto form_dp = [&] {
-    form(dp, operand_tile<S, S::ROWS, S::V>(shared.resident, 1),
-         operand_tile<S, S::COLUMNS, S::V>(shared.streamed[stage], 1));
+    const auto v = factor_of<S, S::ROWS, S::V>(shared.resident, 1, 16 * fragment);
+    const auto dout = factor_of<S, S::COLUMNS, S::V>(shared.streamed[stage], 1, PART * part);
+    multiply<T, ALONG, S::V - S::HELD>(dp, v, dout);
+#pragma unroll
+    for (int n = 0; n < S::HELD / 16; n++)
+      multiply_slice<T, ALONG>(dp, held.slices[n], dout, S::V - S::HELD + 16 * n);
   };
   const auto store = [&](int which, const auto &x) {
     store_scores<T, typename S::Scores>(shared.scores[which], 16 * fragment, PART * part, x);
   };
-  form(s, operand_tile<S, S::ROWS, S::K>(shared.resident, 0),
-       operand_tile<S, S::COLUMNS, S::K>(shared.streamed[stage], 0));
+  multiply<T, ALONG, S::K>(s, factor_of<S, S::ROWS, S::K>(shared.resident, 0, 16 * fragment),
+                           factor_of<S, S::COLUMNS, S::K>(shared.streamed[stage], 0, PART * part));
 
   if (RARELY(special)) {
     form_dp();
@@ -294,6 +328,8 @@ static __global__ void __launch_bounds__(32 * WARPS, 1)
   BlockIterator blocks = begin_blocks<PASS, S::ROWS, S::COLUMNS>(p, tile);
   Step step = take_step<PASS, S::ROWS, S::COLUMNS>(p, tile, &blocks);
   fetch_step<S>(shared, step, 0, warp);
+  HeldValues<S> held;
+  if constexpr (S::HELD > 0) hold_values(shared, warp, &held);
 
   QueryGradient<S> dq = {};
   bool pending = false;  // whether dq has yet to be added
@@ -303,7 +339,7 @@ static __global__ void __launch_bounds__(32 * WARPS, 1)
     __syncthreads();
     if (!(step.flags & ANY_LIVE)) break;
     step.flags |= tile_flags;
-    share_scores<T, S>(p, shared, step, stage, warp);
+    share_scores<T, S>(p, shared, held, step, stage, warp);
     const Step following = take_step<PASS, S::ROWS, S::COLUMNS>(p, tile, &blocks);
     const auto fetch_following = [&] {
       if (following.flags & ANY_LIVE)
@@ -397,8 +433,10 @@ Status bwd_sm80(const Params &keys, const Params *queries, const Call *call) {
   if (width <= 96) return launch_shape<ANY_GPU, 96, 96, 128, 32, 2>(keys, queries, call);
   if (width <= 128 && roomy) return launch_shape<ROOMY, 128, 128, 128, 64, 2>(keys, queries, call);
   if (width <= 128) return launch_shape<ANY_GPU, 128, 128, 128, 32, 1>(keys, queries, call);
-  if (fits_any_gpu(keys)) return launch_shape<ANY_GPU, 192, 128, 64, 64, 1>(keys, queries, call);
-  return launch_shape<ROOMY, 256, 256, 64, 64, 1>(keys, queries, call);
+  if (width <= 192 && keys.a.v.shape[3] <= 128)
+    return launch_shape<ANY_GPU, 192, 128, 64, 64, 1>(keys, queries, call);
+  if (roomy) return launch_shape<ROOMY, 256, 256, 64, 64, 1>(keys, queries, call);
+  return launch_shape<ANY_GPU, 256, 256, 64, 32, 1>(keys, queries, call);
 }
 
 }  // namespace attention

@@ -54,7 +54,7 @@ static Status prepare_pass(Params *p, Pass pass, const Call *call) {
 
 static Status run_pass(const Params &p, Pass pass, const Call *call) {
   if (!uses_wgmma(p, call)) {
-    if (!has_shape_sm80(p, pass, call)) return generic_sm80(p, pass, call);
+    if (!has_shape_sm80(p, pass)) return generic_sm80(p, pass, call);
     return pass == FWD ? fwd_sm80(p, call) : bwd_sm80(p, nullptr, call);
   }
   if (has_large_head(p)) return ON_SM90(large_head_sm90(p, pass, call));
@@ -147,9 +147,8 @@ static Status split_groups(Params *p, const Call *call, int splits = 1) {
 // Each sequence pads the sums of dq to a multiple of 16 or 64 rows, so very short ones are left
 // out.
 static bool allows_single_pass(const Params &p, const Call *call) {
-  const bool has_kernel = uses_wgmma(p, call)
-                              ? widest_head(p) <= MAX_SINGLE_PASS_HEAD
-                              : has_shape_sm80(p, BWD_DKDV, call) && !given(&p.a.pattern);
+  const bool has_kernel = uses_wgmma(p, call) ? widest_head(p) <= MAX_SINGLE_PASS_HEAD
+                                              : has_shape_sm80(p, BWD_DKDV) && !given(&p.a.pattern);
   return has_kernel && !p.a.deterministic && mean_length(p, false) >= 32;
 }
 

@@ -11,18 +11,13 @@ enum Room { ANY_GPU = 100 * 1024, ROOMY = 164 * 1024 };
 
 static inline bool is_roomy(const Call *call) { return call->shared_bytes + 1024 >= ROOMY; }
 
-// Whether the backward has a shape for ANY_GPU.
-static inline bool fits_any_gpu(const Params &p) {
-  return p.a.k.shape[3] <= 192 && p.a.v.shape[3] <= 128;
-}
-
-static inline bool has_shape_sm80(const Params &p, Pass pass, const Call *call) {
+static inline bool has_shape_sm80(const Params &p, Pass pass) {
   if (p.a.q.dtype == F32 || has_large_head(p) || pass == BWD_DQ) return false;
   const Tensor *const strided[] = {&p.a.q, &p.a.k, &p.a.v, &p.a.dout, &p.a.lse};
   for (const Tensor *t : strided) {  // Source.stride has 32 bits
     if (given(t) && (uint64_t)(t->stride[1] * dtype_size(t->dtype)) > UINT32_MAX) return false;
   }
-  return pass == FWD || fits_any_gpu(p) || is_roomy(call);
+  return true;
 }
 
 Status fwd_sm80(const Params &p, const Call *call);

@@ -18,8 +18,8 @@ pytestmark = [
 
 def test_causal_groups(device, uses, launches, kib, size, v_size):
     check(*qkv(device, BF16, 200, 270, size=size, v_size=v_size), causal=True, return_lse=True)
-    names, fits = launches(), size < 256 or kib == 163
-    assert "fwd_sm80" in names and ("generic_sm80" not in names) == fits and uses() == fits
+    names = launches()
+    assert "fwd_sm80" in names and "generic_sm80" not in names and uses() == 1
     assert names.under_eight_warps(kib) == []
 
 
