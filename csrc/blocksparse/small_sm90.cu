@@ -10,6 +10,7 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "cuda/reduce.cuh"
 
 namespace blocksparse {
 
@@ -107,19 +108,8 @@ DEVICE void find_targets(const SmallParams &p, TileCorner at, uint16_t *(&target
   }
 }
 
-// Adds the second warpgroup's sums to the first's, through the first stage.
-DEVICE void join_sums(float (&sums)[COLUMNS / 2]) {
-  float *parts = (float *)dynamic_shared() + threadIdx.x % WARPGROUP;
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < COLUMNS / 2 && threadIdx.x >= WARPGROUP; i++) parts[i * WARPGROUP] = sums[i];
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < COLUMNS / 2; i++) sums[i] += parts[i * WARPGROUP];
-}
-
 template <typename T, int WARPGROUPS, bool A_MN_MAJOR, bool B_MN_MAJOR>
-static __global__ void __launch_bounds__(WARPGROUPS *WARPGROUP)
+static __global__ void __launch_bounds__(128 * WARPGROUPS)
     small_tile(const __grid_constant__ SmallTileParams p) {
   if (threadIdx.x == 0) prefetch_tensor_map(&p.a), prefetch_tensor_map(&p.b);
   const TileCorner at = find_corner(p);
@@ -153,7 +143,7 @@ static __global__ void __launch_bounds__(WARPGROUPS *WARPGROUP)
   }
   wgmma_wait<0>();
   hold_registers(sums);
-  if (WARPGROUPS > 1) join_sums(sums);
+  if (WARPGROUPS > 1) join_warpgroups(sums, (float *)dynamic_shared());
   if (threadIdx.x >= WARPGROUP) return;
 
 #pragma unroll

@@ -1,4 +1,4 @@
-// Reductions in a fixed order. Every participant gets the result.
+// Reductions in a fixed order. Every participant gets the result, except in a join.
 #pragma once
 
 #include "cuda/types.cuh"
@@ -33,4 +33,17 @@ DEVICE float block_max(float x, float *shared) {
   if (lane == 0) shared[threadIdx.x / 32] = x;
   __syncthreads();
   return warp_max(lane < blockDim.x / 32 ? shared[lane] : -INFINITY);
+}
+
+// In a block of two warpgroups, adds the second's sums to the first's. `shared` holds 128 * COUNT
+// floats, and may be in use until the call.
+template <int COUNT>
+DEVICE void join_warpgroups(float (&sums)[COUNT], float *shared) {
+  float *parts = shared + threadIdx.x % 128;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < COUNT && threadIdx.x >= 128; i++) parts[128 * i] = sums[i];
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < COUNT && threadIdx.x < 128; i++) sums[i] += parts[128 * i];
 }

@@ -16,6 +16,7 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/online_softmax.cuh"
+#include "cuda/reduce.cuh"
 #include "nsa/gradient_sums.cuh"
 #include "nsa/work_queue.cuh"
 
@@ -95,18 +96,6 @@ DEVICE void share_operand(SharedTile<ROWS, 64> to, const Operand<T, 64> &x) {
   for (int n = 0; n < 4; n++)
     store_matrices((rows + swizzled(lane_index() % 16, lane_index() / 16)) ^ 32 * n,
                    x.words + 4 * n);
-}
-
-// Adds the second warpgroup's sums to the first's, through the tiles that both have done with.
-template <int COUNT>
-DEVICE void join_sums(float (&x)[COUNT]) {
-  float *sums = (float *)dynamic_shared() + threadIdx.x % TILE_THREADS;
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < COUNT && own_warpgroup() == 1; i++) sums[i * TILE_THREADS] = x[i];
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < COUNT && own_warpgroup() == 0; i++) x[i] += sums[i * TILE_THREADS];
 }
 
 template <typename T, bool HOPPER, typename Memory>
@@ -205,7 +194,8 @@ DEVICE void sweep_item(const Plan &plan, const WorkItem &item, QuerySlab slab, i
       STREAMS > 1 ? (copy_async_wait<0>(), sync_warpgroup<HOPPER>()) : await_tiles<HOPPER>();
     }
   }
-  if constexpr (STREAMS > 1) join_sums(dk), join_sums(dv);
+  float *spent_tiles = (float *)dynamic_shared();
+  if constexpr (STREAMS > 1) join_warpgroups(dk, spent_tiles), join_warpgroups(dv, spent_tiles);
   constexpr int WARPS = ITEM_WARPS * Memory::WARPGROUPS;
   if (stream == 0) add_key_gradients<HOPPER, WARPS>(plan, item, product_row(), sweep, dk, dv);
 }

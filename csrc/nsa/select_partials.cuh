@@ -17,6 +17,10 @@ namespace nsa {
 
 template <bool HOPPER>
 constexpr int PARTIAL_WARPGROUPS = HOPPER ? 1 : 2;
+template <bool HOPPER>
+constexpr int PARTIAL_THREADS = TILE_THREADS * PARTIAL_WARPGROUPS<HOPPER>;
+template <bool HOPPER, int K>
+constexpr int PARTIAL_BLOCKS = K > 128 ? 1 : 2 + HOPPER;  // on a multiprocessor
 
 struct __align__(16) PartialRow {
   uint32_t partial, max_and_sum;  // where they go
@@ -176,7 +180,7 @@ DEVICE void run_item(const Plan &plan, const WorkItem &item, unsigned &step) {
     }
   };
   const int kv_tiles = item.keys > MAX_TILE_KEYS ? 2 : 1;
-  constexpr int THREADS = PARTIAL_WARPGROUPS<HOPPER> * TILE_THREADS;
+  constexpr int THREADS = PARTIAL_THREADS<HOPPER>;
 #pragma unroll 1
   for (int i = 0; i < kv_tiles; i++) {
     const int first = item.first_key + i * MAX_TILE_KEYS, keys = item.keys - i * MAX_TILE_KEYS;
@@ -207,10 +211,7 @@ DEVICE void run_item(const Plan &plan, const WorkItem &item, unsigned &step) {
 }
 
 template <typename T, bool HOPPER, typename Memory>
-static __global__ void __launch_bounds__(PARTIAL_WARPGROUPS<HOPPER> *TILE_THREADS, Memory::K > 128
-                                                                                       ? 1
-                                                                                   : HOPPER ? 3
-                                                                                            : 2)
+static __global__ void __launch_bounds__(PARTIAL_THREADS<HOPPER>, PARTIAL_BLOCKS<HOPPER, Memory::K>)
     select_partials_kernel(const __grid_constant__ Plan plan) {
   Memory &memory = *(Memory *)dynamic_shared();
   if constexpr (HOPPER) {

@@ -24,8 +24,8 @@ DEVICE void load_rows(Tile tile, const TensorMap *map, uint32_t barrier, HeadRow
 // A block that would be alone on a multiprocessor gets a second warpgroup if that fits. The two
 // share `common` bytes, which hold the keys.
 static inline int count_warpgroups(const Call *call, int common, int each) {
-  return resident_blocks(call, common + each) < 2 && common + 2 * each <= call->shared_bytes ? 2
-                                                                                             : 1;
+  const bool alone = resident_blocks(call, common + each) < 2;
+  return alone && common + 2 * each <= call->shared_bytes ? 2 : 1;
 }
 
 DEVICE int own_warpgroup() { return threadIdx.x / TILE_THREADS; }
