@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -86,6 +87,7 @@ class CudaTimer:
 def capture(call: Call) -> torch.cuda.CUDAGraph | None:
     """`call` as a graph on the current stream, or None if it waits for the device."""
     # A capture that fails leaves torch's allocator and generator unusable, so this asks first.
+    warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
     torch.cuda.set_sync_debug_mode("error")
     try:
         call()
