@@ -18,7 +18,7 @@ namespace nsa {
 template <bool HOPPER>
 constexpr int PARTIAL_WARPGROUPS = HOPPER ? 1 : 2;
 template <bool HOPPER>
-constexpr int PARTIAL_THREADS = TILE_THREADS * PARTIAL_WARPGROUPS<HOPPER>;
+constexpr int PARTIAL_THREADS = (TILE_THREADS * PARTIAL_WARPGROUPS<HOPPER>);
 template <bool HOPPER, int K>
 constexpr int PARTIAL_BLOCKS = K > 128 ? 1 : 2 + HOPPER;  // on a multiprocessor
 
