@@ -19,7 +19,7 @@ struct ShortRows {
   void *out;
   int64_t in_stride, y_stride, out_stride;  // of the batch
   Divisor batch;
-  uint32_t warp_count;
+  uint32_t warp_count, early_elements;  // of a batch entry: all, or none
   int nnz, block_shift;
   float scale;
 };
@@ -30,9 +30,8 @@ struct Row {
   int m, octets, lanes_shift;
 };
 
-DEVICE Row find_row(const ShortRows &p, uint32_t warp) {
-  const int32_t *fields = p.warps + (int64_t)warp * WARP_FIELDS;
-  const int own = __ldg(fields + lane_index() % WARP_FIELDS);
+// `own` is one of the warp's fields in the plan, chosen by the lane's index.
+DEVICE Row find_row(const ShortRows &p, int own) {
   const auto field = [&](int i) { return __shfl_sync(ALL_LANES, own, i); };
   const Range blocks = range_within(field(ROW_FIRST_BLOCK), field(ROW_BLOCK_COUNT), p.nnz);
   const int octets = blocks.count << (p.block_shift - 3), shift = row_lanes_shift(octets);
@@ -203,6 +202,16 @@ DEVICE void backward(const ShortRows &p, const Row &row, const T *all_dy, const 
   }
 }
 
+// Rows are found through a table, which is a wait for DRAM of its own. Meanwhile the threads of a
+// small call, which all run at once, bring the input to L2 in the order in which it lies.
+template <typename T>
+DEVICE void prefetch_entry(const ShortRows &p, const T *from, uint32_t thread) {
+  constexpr int PIECE = 64 / sizeof(T);
+#pragma unroll 1
+  for (uint32_t i = thread * PIECE; i < p.early_elements; i += p.warp_count * 32 * PIECE)
+    prefetch_l2(from + i);
+}
+
 // The batch is the inner axis of the grid, so that all its long rows start first.
 template <typename T, bool BACKWARD, bool CAUSAL>
 static __global__ void __launch_bounds__(WARPS * 32, BACKWARD &&is_f32<T> ? 5 : 8)
@@ -210,13 +219,17 @@ static __global__ void __launch_bounds__(WARPS * 32, BACKWARD &&is_f32<T> ? 5 : 
   const int group = divide(blockIdx.x, p.batch), z = blockIdx.x - group * p.batch.value;
   const uint32_t warp = group * WARPS + uniform_warp_index();
   if (warp >= p.warp_count) return;
-  const Row row = find_row(p, warp);
+  const uint32_t thread = 32 * warp + lane_index();
+  const T *in = (const T *)p.in + z * p.in_stride, *y = (const T *)p.y + z * p.y_stride;
+  const int field = __ldg(p.warps + (int64_t)warp * WARP_FIELDS + lane_index() % WARP_FIELDS);
+  prefetch_entry(p, in, thread);
+  if (BACKWARD) prefetch_entry(p, y, thread);
+  if (CAUSAL && p.early_elements && thread < (p.nnz + 7U) / 8) prefetch_l2(p.columns + 8 * thread);
+  const Row row = find_row(p, field);
   const int rounds = (row.octets - 1) / (32 * OCTETS_PER_LANE) + 1;
-  const T *in = (const T *)p.in + z * p.in_stride;
   T *out = (T *)p.out + z * p.out_stride;
   prefetch_rounds(p, row, in, rounds);
   if constexpr (BACKWARD) {
-    const T *y = (const T *)p.y + z * p.y_stride;
     prefetch_rounds(p, row, y, rounds);
     backward(p, row, in, y, out, rounds);
   } else {
@@ -225,6 +238,10 @@ static __global__ void __launch_bounds__(WARPS * 32, BACKWARD &&is_f32<T> ? 5 : 
 }
 
 Status softmax_short_rows(const SoftmaxParams *p, const Call *call, bool backward) {
+  const Grid grid = {p->in.shape[0] * ceil_div(p->warps.shape[0], WARPS), WARPS * 32};
+  const int64_t elements = p->layout.nnz * p->layout.block * p->layout.block;
+  const bool small = grid.blocks <= 5 * call->multiprocessors &&
+                     p->in.shape[0] * elements <= 32 * WARP_ELEMENTS * call->multiprocessors;
   const ShortRows rows = {(const int32_t *)p->warps.data,
                           (const int32_t *)p->columns.data,
                           p->in.data,
@@ -235,10 +252,10 @@ Status softmax_short_rows(const SoftmaxParams *p, const Call *call, bool backwar
                           p->out.stride[0],
                           make_divisor(min64(p->in.shape[0], INT32_MAX)),
                           (uint32_t)p->warps.shape[0],
+                          small ? (uint32_t)elements : 0,
                           (int)p->layout.nnz,
                           __builtin_ctzll(p->layout.block),
                           (float)p->scale};
-  const Grid grid = {p->in.shape[0] * ceil_div(p->warps.shape[0], WARPS), WARPS * 32};
   return WITH_FLOAT_TYPE(
       p->in.dtype, backward ? launch<softmax_short<T, true, false>>(call, grid, rows)
                             : WITH_BOOL(CAUSAL, p->causal,
